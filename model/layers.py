@@ -1,0 +1,88 @@
+"""The layers that hold parameters. A matrix is [outputs, inputs], as an array or a `QuantizedWeight`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from model.config import LoraConfig, ModelConfig
+from pallas_ops import QuantizedWeight, quantized_matmul, rms_norm
+from pallas_ops.precision import dense_matmul
+
+INIT_STD = 0.02
+Matrix = jax.Array | QuantizedWeight
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What every layer needs to know."""
+
+    config: ModelConfig
+    dtype: DTypeLike
+    kernels: str
+    lora: LoraConfig | None
+
+
+def matmul(x: jax.Array, weight: Matrix, kernels: str) -> jax.Array:
+    if isinstance(weight, QuantizedWeight):
+        return quantized_matmul(x, weight, implementation=kernels)
+    return dense_matmul(x, weight)
+
+
+class Linear(nn.Module):
+    """A matrix, with a bias if asked, and a LoRA adapter if this layer's name is a target."""
+
+    spec: Spec
+    inputs: int
+    outputs: int
+    biased: bool = False
+    init_std: float = INIT_STD
+
+    def setup(self) -> None:
+        self.weight = self._stored("params", "weight", nn.initializers.normal(self.init_std), self.outputs, self.inputs)
+        if self.biased:
+            self.bias = self._stored("params", "bias", nn.initializers.zeros, self.outputs)
+        if lora := self.adapter:
+            as_peft = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=1, out_axis=0)
+            self.a = self._stored("lora", "a", as_peft, lora.rank, self.inputs)
+            self.b = self._stored("lora", "b", nn.initializers.zeros, self.outputs, lora.rank)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = matmul(x, self.weight, self.spec.kernels)
+        if self.biased:
+            y += self.bias.astype(y.dtype)
+        if lora := self.adapter:
+            y += dense_matmul(dense_matmul(x, self.a), self.b * lora.scale)
+        return y
+
+    def lookup(self, tokens: jax.Array) -> jax.Array:
+        """The matrix's rows, as an embedding."""
+        if isinstance(self.weight, QuantizedWeight):
+            return self.weight.take(tokens, self.spec.dtype)
+        return self.weight[tokens].astype(self.spec.dtype)
+
+    @property
+    def adapter(self) -> LoraConfig | None:
+        lora = self.spec.lora
+        return lora if lora and self.name in lora.targets else None
+
+    def _stored(self, collection: str, name: str, initializer: Callable[..., jax.Array], *shape: int) -> Any:
+        # `self.param` would hold a QuantizedWeight's packed arrays to the dense shape.
+        return self.variable(collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32)).value
+
+
+class RMSNorm(nn.Module):
+    spec: Spec
+
+    @nn.compact
+    def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """Add x to the residual stream, and return the stream normed and as it is."""
+        gain = self.param("weight", nn.initializers.ones, x.shape[-1])
+        options: dict[str, Any] = {"eps": self.spec.config.norm_eps, "implementation": self.spec.kernels}
+        if residual is None:
+            return rms_norm(x, gain, **options), x
+        return rms_norm(x, gain, residual=residual, **options)

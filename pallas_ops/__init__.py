@@ -1,0 +1,16 @@
+"""Transformer ops for JAX, each with Pallas Mosaic GPU kernels and a plain-JAX reference."""
+
+from pallas_ops.attention import flash_attention
+from pallas_ops.cache_attention import cache_attention
+from pallas_ops.cross_entropy import linear_cross_entropy
+from pallas_ops.norm import rms_norm
+from pallas_ops.quantized import QuantizedWeight, quantized_matmul
+
+__all__ = [
+    "QuantizedWeight",
+    "cache_attention",
+    "flash_attention",
+    "linear_cross_entropy",
+    "quantized_matmul",
+    "rms_norm",
+]

@@ -1,0 +1,71 @@
+"""Which implementation an op gets. Only `auto` may fall back, and it says why, once."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+logger = logging.getLogger("pallas_ops")
+_announced: set[tuple[str, str, str]] = set()
+_is_quiet = ContextVar("is_quiet", default=False)
+
+
+def choose(op: str, requested: str, obstacles: Mapping[str, str | None]) -> str:
+    """Pick an implementation of `op`.
+
+    `obstacles` names the op's fast implementations, best first, each with the reason that it cannot take
+    these arguments, or None if it can. `xla` takes anything. A named implementation is not checked against
+    the device, so that it can be lowered or interpreted on any machine; elsewhere compiling it raises.
+    """
+    if requested == "auto":
+        reasons = []
+        for name, obstacle in obstacles.items():
+            if not (reason := device_obstacle(name) or obstacle):
+                return _announce(op, name, "; ".join(reasons) or "the fastest on this device")
+            reasons.append(f"{name} {reason}")
+        return _announce(op, "xla", "; ".join(reasons))
+    if requested != "xla" and requested not in obstacles:
+        raise ValueError(f"{op}: implementation {requested!r} is not one of {['auto', *obstacles, 'xla']}")
+    if obstacle := obstacles.get(requested):
+        raise ValueError(f"{op}: {requested} {obstacle}")
+    return _announce(op, requested, "as asked")
+
+
+def device_obstacle(implementation: str) -> str | None:
+    """Why the default device cannot run `implementation`, or None if it can."""
+    capability = _compute_capability()
+    if implementation == "pallas":
+        return None if capability == 9 else "needs a Hopper GPU"
+    return None if capability >= 8 else "needs an NVIDIA GPU, Ampere or later"
+
+
+def dtype_obstacle(dtype: DTypeLike) -> str | None:
+    """The tensor cores would round float32 to TF32, so the kernels take 16-bit floats only."""
+    return None if dtype in (jnp.bfloat16, jnp.float16) else f"needs bfloat16 or float16, not {jnp.dtype(dtype)}"
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Announce nothing about a trace that is made only for its shapes."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def _compute_capability() -> int:
+    device = jax.local_devices()[0]
+    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return int(float(device.compute_capability)) if is_nvidia else 0
+
+
+def _announce(op: str, implementation: str, reason: str) -> str:
+    if (op, implementation, reason) not in _announced and not _is_quiet.get():
+        _announced.add((op, implementation, reason))
+        logger.info("%s: %s (%s)", op, implementation, reason)
+    return implementation

@@ -1,0 +1,17 @@
+"""Products that mean what their dtypes say."""
+
+import jax
+import jax.numpy as jnp
+
+
+def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """An einsum that sums into float32 and never rounds float32 operands to TF32."""
+    exact = jnp.float32 in (left.dtype, right.dtype)
+    precision = "highest" if exact else None
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def dense_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight.T` in the dtype of `x`. Sums are float32 inside the matmul."""
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), precision=precision)

@@ -1,0 +1,1 @@
+"""Train, tune and run Llama and Qwen models."""

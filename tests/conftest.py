@@ -1,0 +1,75 @@
+"""What a test may need. A missing need skips the test, except in CI, where only the GPU may be missing."""
+
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def oracle(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        missing(f"needs {name}, from the dependency group `oracles`")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    from pallas_ops.dispatch import device_obstacle
+
+    if obstacle := device_obstacle("pallas"):
+        pytest.skip(obstacle)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "models").is_dir():
+        missing("needs the reference models and data in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return oracle("torch")
+
+
+@pytest.fixture(scope="session")
+def transformers(torch):
+    return oracle("transformers")
+
+
+@pytest.fixture(scope="session")
+def peft(transformers):
+    return oracle("peft")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder that holds llama.cpp's programs."""
+    if not (program := shutil.which("llama-quantize")):
+        missing("needs llama.cpp's programs on the PATH")
+    return Path(program).parent
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """A local folder with SmolLM2-135M-Instruct."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = ["*.json", "*.jinja", "model.safetensors"]
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    except Exception as error:  # The hub's client has no common base for its network errors.
+        missing(f"needs the network, to download SmolLM2: {error}")
