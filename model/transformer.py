@@ -17,6 +17,9 @@ from pallas_ops import cache_attention, flash_attention, linear_cross_entropy
 from pallas_ops.dispatch import quiet
 
 
+REMAT_LEVELS = ("none", "full")  # from the least recomputation to the most
+
+
 class Placement(NamedTuple):
     """Where the tokens of one pass stand."""
 

@@ -8,7 +8,12 @@ from pallas_ops.quantized import QuantizedWeight
 
 
 def linear_cross_entropy(
-    x: jax.Array, head: jax.Array | QuantizedWeight, targets: jax.Array, mask: jax.Array, *, implementation: str = "auto"
+    x: jax.Array,
+    head: jax.Array | QuantizedWeight,
+    targets: jax.Array,
+    mask: jax.Array,
+    *,
+    implementation: str = "auto",
 ) -> jax.Array:
     """The sum of -log softmax(x @ head.T)[targets] over the positions where `mask` is set, in float32."""
     weight = head.dequantize(x.dtype) if isinstance(head, QuantizedWeight) else head.astype(x.dtype)
