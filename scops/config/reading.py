@@ -1,0 +1,226 @@
+"""From a YAML file and `key=value` overrides to a `Config`.
+
+YAML is parsed only as far as its nodes, which keep their line and their spelling. The key's type then says what a
+value means, so `3e-4` is a number, while a folder called `no`, `1.10` or `${name}` stays text.
+"""
+
+import codecs
+import dataclasses
+import difflib
+import math
+import re
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from model.config import LORA_TARGETS
+from scops.config.schema import Config, SettingError
+from scops.errors import UserError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 8
+
+_COMMAND_LINE = "the command line"
+_NULL = "tag:yaml.org,2002:null"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_VERBATIM = {"out", "model.source", "model.tokenizer", "data.train", "data.valid", "data.cache"}
+_REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file or a named recipe, then apply overrides such as `train.steps=10`."""
+    path = _find(name_or_path)
+    default_out = _nest("out", _scalar(f"runs/{path.stem}", _COMMAND_LINE))
+    layers = [default_out, _parse(_read_text(path), str(path)), *map(_parse_override, overrides)]
+    reader = _Reader()
+    try:
+        return reader.section(Config, layers, "")
+    except SettingError as error:
+        raise UserError(f"{reader.places.get(error.key, path)}: {error}") from None
+
+
+def dump_config(config: Config) -> str:
+    """YAML with every key, which `load_config` reads back to an equal config."""
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _recipe_folder().glob("*.yaml"))
+
+
+def _recipe_folder() -> Path:
+    package = Path(__file__).parents[1]
+    return installed if (installed := package / "recipes").is_dir() else package.parent / "configs"
+
+
+def _find(name_or_path: str | Path) -> Path:
+    path = Path(name_or_path).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    if (name := str(name_or_path).lower().removeprefix("configs/").removesuffix(".yaml")) in recipe_names():
+        return _recipe_folder() / f"{name}.yaml"
+    raise UserError(f"{name_or_path} is neither a config file nor a recipe ({', '.join(recipe_names())})")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path}: a config file may hold at most {MAX_BYTES // 1024} KiB")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+    # YAML allows neither tabs nor no-break spaces around a line, but editors and web pages put them there.
+    lines = [line.rstrip(" \t\xa0") for line in re.split(r"\r\n|\r|\n", text)]
+    return "\n".join(re.sub(r"^[ \t\xa0]+", lambda m: " " * len(m[0].expandtabs(4)), line) for line in lines)
+
+
+def _parse(text: str, origin: str) -> Node:
+    class Loader(yaml.SafeLoader):
+        depth = 0
+
+        def compose_node(self, parent: Node | None, index: int) -> Node | None:
+            self.depth += 1
+            if self.depth > MAX_DEPTH:
+                raise UserError(f"{origin}:{self.line + 1}: values may nest at most {MAX_DEPTH} deep")
+            node = super().compose_node(parent, index)
+            self.depth -= 1
+            return node
+
+    try:
+        loader = Loader(text)
+        loader.name = origin
+        return loader.get_single_node() or MappingNode("", [])
+    except yaml.MarkedYAMLError as error:
+        raise UserError(f"{_place(error.problem_mark)}: this is not valid YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{origin}:{line}: a config cannot hold the character U+{error.character:04X}") from None
+
+
+def _parse_override(override: str) -> Node:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"the override {override!r} is not of the form key=value")
+    is_collection = text[:1] + text[-1:] in ("[]", "{}")
+    return _nest(key, _parse(text, _COMMAND_LINE) if is_collection else _scalar(text, _COMMAND_LINE))
+
+
+def _scalar(text: str, origin: str) -> Node:
+    mark = yaml.Mark(origin, 0, 0, 0, None, 0)
+    return ScalarNode(_NULL if text in ("", "null", "~") else "", text, mark, mark)
+
+
+def _nest(key: str, value: Node) -> Node:
+    return MappingNode("", [(ScalarNode("", key, value.start_mark), value)], value.start_mark)
+
+
+def _place(mark: Any) -> str:
+    return mark.name if mark.name == _COMMAND_LINE else f"{mark.name}:{mark.line + 1}"
+
+
+class _Reader:
+    """Builds values from layers of nodes, of which the later win, and notes where each key was last set."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, str] = {}
+
+    def section(self, kind: Any, layers: list[Node], key: str) -> Any:
+        hints, given = typing.get_type_hints(kind), self._children(layers, key)
+        prefix, values = key and f"{key}.", {}
+        for name in given.keys() - hints:
+            close = difflib.get_close_matches(name, hints, 1)
+            advice = f"did you mean {prefix}{close[0]}?" if close else f"these are: {', '.join(hints)}"
+            raise SettingError(prefix + name, f"is not a setting; {advice}")
+        for field in dataclasses.fields(kind):
+            is_required = field.default is field.default_factory is dataclasses.MISSING
+            if field.name in given or (is_required and dataclasses.is_dataclass(hints[field.name])):
+                values[field.name] = self._value(hints[field.name], given.get(field.name, []), prefix + field.name)
+            elif is_required:
+                raise SettingError(prefix + field.name, "is required")
+        try:
+            return kind(**values)
+        except ValueError as error:
+            raise SettingError(key, f"is not valid: {error}") from None
+
+    def _value(self, hint: Any, layers: list[Node], key: str) -> Any:
+        kinds = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
+        is_section = dataclasses.is_dataclass(kinds[0])
+        if types.NoneType in kinds and layers[-1].tag == _NULL:
+            if is_section and not layers[-1].value:
+                raise SettingError(key, "is empty; write {} for its defaults, or null to leave it out")
+            return None
+        if is_section:
+            return self.section(kinds[0], layers, key)
+        if typing.get_origin(hint) is dict:
+            children = self._children(layers, key).items()
+            return {name: _convert(str, nodes[-1], f"{key}.{name}") for name, nodes in children}
+        node = layers[-1]
+        if key == "lora.targets":
+            names = node.value if isinstance(node, SequenceNode) else [node]
+            targets = [name for each in names for name in re.findall(r"[^,\s]+", _convert(str, each, key))]
+            return LORA_TARGETS if targets == ["all"] else tuple(targets)
+        for kind in kinds:
+            if (container := typing.get_origin(kind)) and isinstance(node, SequenceNode):
+                return container(_convert(typing.get_args(kind)[0], item, key) for item in node.value)
+        return _convert(kinds[0], node, key)
+
+    def _children(self, layers: list[Node], key: str) -> dict[str, list[Node]]:
+        children: dict[str, list[Node]] = {}
+        for layer in layers:
+            if layer.tag == _NULL:
+                children.clear()
+                continue
+            entries = list(self._entries(layer, key))
+            for name, _ in entries:
+                children.pop(_REPLACES.get(f"{key}.{name}", ""), None)
+            for name, node in entries:
+                children.setdefault(name, []).append(node)
+        return children
+
+    def _entries(self, layer: Node, key: str) -> Iterator[tuple[str, Node]]:
+        if not isinstance(layer, MappingNode) or not all(isinstance(name, ScalarNode) for name, _ in layer.value):
+            raise UserError(f"{_place(layer.start_mark)}: {key or 'a config'} must be made of `key: value` lines")
+        seen = set()
+        for written, node in layer.value:
+            dotted = written.value.strip().lower().replace("-", "_")
+            name, dot, rest = dotted.partition(".")
+            self.places[full := f"{key}.{name}" if key else name] = _place(written.start_mark)
+            if dotted in seen:
+                raise SettingError(full, "is set twice")
+            seen.add(dotted)
+            yield name, _nest(rest, node) if dot else node
+
+
+def _convert(kind: Any, node: Node, key: str) -> Any:
+    wanted = _WANTED.get(kind, "a list")
+    if not isinstance(node, ScalarNode):
+        raise SettingError(key, f"must be {wanted}, not a {'list' if isinstance(node, SequenceNode) else 'section'}")
+    if node.tag == _NULL:
+        raise SettingError(key, f"must be {wanted}, but has no value")
+    if kind is str and (key in _VERBATIM or key.startswith("data.fields.")):
+        return node.value
+    text = node.value.strip().lower()
+    if kind is str:
+        return text
+    if kind is bool and text in _BOOLEANS:
+        return _BOOLEANS[text]
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if math.isfinite(number) and (kind is float or (kind is int and number.is_integer() and abs(number) < 2**53)):
+        return kind(number)
+    raise SettingError(key, f"must be {wanted}, not {node.value[:60]!r}")
