@@ -1,0 +1,132 @@
+"""Generation on token ids: a prefill, then a decode loop that the host never holds up."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from model import KVCache, Transformer
+from scops.errors import UserError
+from scops.generation.sampling import NOT_FINITE, Sampler, Sampling, next_tokens
+
+SHORTEST_PREFILL = 64
+SMALLEST_CACHE = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    """A model that generates. `vocab_size` keeps it off the spare rows that pad many models' embeddings."""
+
+    model: Transformer
+    variables: Mapping[str, Any]
+    vocab_size: int | None = None
+
+    def stream(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, *, max_tokens: int, stop_ids: Collection[int] = ()
+    ) -> Iterator[list[list[int]]]:
+        """Continue the prompts as one batch, and yield each row's new ids as they come: one, then several at a time.
+
+        A row ends with a stop id, after `max_tokens`, or when it fills the model's context.
+        """
+        room = [self.room_after(prompt, max_tokens) for prompt in prompts]
+        if not prompts:
+            return
+        for chunk in self._chunks(prompts, sampling, max(room)):
+            fresh = []
+            for row, ids in enumerate(np.asarray(chunk)[: len(prompts)].tolist()):
+                ids = ids[: room[row]]
+                stop = next((index + 1 for index, token in enumerate(ids) if token in stop_ids), None)
+                room[row] = 0 if stop else room[row] - len(ids)
+                fresh.append(ids[:stop])
+            if any(NOT_FINITE in ids for ids in fresh):
+                cause = "float16 overflowed; try bfloat16" if self.model.dtype == jnp.float16 else "check its weights"
+                raise UserError(f"the model's logits are not finite, so no token can be chosen: {cause}")
+            yield fresh
+            if not any(room):
+                return
+
+    def room_after(self, prompt: Sequence[int], max_tokens: int) -> int:
+        """How many tokens may follow the prompt. It is checked here, because JAX clamps a bad index silently."""
+        config = self.model.config
+        if max_tokens < 1:
+            raise UserError(f"the most tokens to generate must be 1 or more, not {max_tokens}")
+        if len(prompt) == 0:
+            raise UserError("the prompt is empty, so there is nothing to continue")
+        if len(prompt) >= config.max_length:
+            raise UserError(f"a prompt of {len(prompt)} tokens fills the model's context of {config.max_length}")
+        if strays := [token for token in prompt if not 0 <= token < config.vocab_size]:
+            raise UserError(f"the token id {strays[0]} is outside the model's vocabulary of {config.vocab_size}")
+        return min(max_tokens, config.max_length - len(prompt))
+
+    def _chunks(self, prompts: Sequence[Sequence[int]], sampling: Sampling, count: int) -> Iterator[jax.Array]:
+        """At least `count` tokens for every row, in arrays [rows, steps]."""
+        # A GPU needs many steps a call to hide the launch. On a CPU they would only make the stream jerky.
+        steps = 4 if jax.default_backend() == "cpu" else 16
+        calls = -(-(count - 1) // steps)
+        padded, lengths = _padded(prompts)
+        capacity = bucket(int(lengths.max()) + calls * steps, SMALLEST_CACHE)
+        sampler = Sampler.of(sampling, len(padded))
+
+        logits, cache = _prefill(self.model, capacity, self.variables, padded, lengths)
+        chunk = _first_tokens(self.vocab_size, logits, cache.lengths, sampler)
+        yield chunk  # before the decode loop, which may still have to compile
+        last = chunk[:, 0]
+        for call in range(calls):
+            previous = chunk
+            chunk, last, cache = _decode(self.model, self.vocab_size, steps, self.variables, last, cache, sampler)
+            if call:
+                yield previous  # The host reads these while the device makes the next.
+        if calls:
+            yield chunk
+
+
+def bucket(size: int, smallest: int) -> int:
+    """Round up to one of few sizes, since each compiles anew: powers of two, and from 768 their midpoints too."""
+    power = 1 << (max(size, smallest) - 1).bit_length()
+    midpoint = power * 3 // 4
+    return midpoint if midpoint >= max(size, smallest, 768) else power
+
+
+def _padded(prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """The prompts as a bucketed array, and their lengths. A spare row is a prompt of one token."""
+    shape = bucket(len(prompts), 1), bucket(max(map(len, prompts)), SHORTEST_PREFILL)
+    tokens, lengths = np.zeros(shape, np.int32), np.ones(shape[0], np.int32)
+    for row, prompt in enumerate(prompts):
+        tokens[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+    return tokens, lengths
+
+
+@partial(jax.jit, static_argnames=("model", "capacity"))
+def _prefill(model: Transformer, capacity: int, variables: Any, tokens: jax.Array, lengths: jax.Array) -> Any:
+    cache = KVCache.empty(model.config, len(tokens), capacity, model.dtype)
+    return model.apply(variables, tokens, lengths, cache, method="prefill")
+
+
+@partial(jax.jit, static_argnames="vocab_size")
+def _first_tokens(vocab_size: int | None, logits: jax.Array, lengths: jax.Array, sampler: Sampler | None) -> jax.Array:
+    return next_tokens(logits[:, :vocab_size], lengths, sampler)[:, None]
+
+
+@partial(jax.jit, static_argnames=("model", "vocab_size", "steps"), donate_argnames="cache")
+def _decode(
+    model: Transformer,
+    vocab_size: int | None,
+    steps: int,
+    variables: Any,
+    last: jax.Array,
+    cache: KVCache,
+    sampler: Sampler | None,
+) -> tuple[jax.Array, jax.Array, KVCache]:
+    """A fixed number of steps with no branch, which a GPU replays as a graph. Rows that have ended run on."""
+
+    def step(index: jax.Array, state: tuple[jax.Array, jax.Array, KVCache]) -> tuple[jax.Array, jax.Array, KVCache]:
+        chunk, last, cache = state
+        logits, cache = model.apply(variables, jnp.maximum(last, 0), cache, method="decode")  # past NOT_FINITE
+        last = next_tokens(logits[:, :vocab_size], cache.lengths, sampler)
+        return jnp.where(jnp.arange(steps) == index, last[:, None], chunk), last, cache
+
+    return jax.lax.fori_loop(0, steps, step, (jnp.zeros((len(last), steps), jnp.int32), last, cache))

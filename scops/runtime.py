@@ -1,0 +1,28 @@
+"""Process-wide settings for JAX. They must be made before it first touches a device."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """Where Scops keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "scops"
+
+
+def configure_jax() -> None:
+    """Keep compiled programs between runs, and let a run use the whole GPU. The user's own settings win."""
+    import jax
+
+    # Memory is still taken in one piece, which cannot fragment. The rest is for CUDA's own graphs and libraries.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to find both of its names set.
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.94")
+    settings = {
+        "jax_compilation_cache_dir": str(cache_folder() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+        # A Mosaic kernel's cache key holds its source locations: leave out the folder and the callers.
+        "jax_hlo_source_file_canonicalization_regex": r".*[/\\]",
+        "jax_traceback_in_locations_limit": 0,
+    }
+    for name, value in settings.items():
+        if name.upper() not in os.environ:
+            jax.config.update(name, value)

@@ -1,0 +1,122 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from model import KVCache, ModelConfig, Transformer
+from scops.errors import UserError
+from scops.generation import Engine, Sampling
+from scops.generation import engine as programs
+from scops.generation.sampling import Sampler
+
+CONFIG = ModelConfig(70_016, 16, 1, 2, 1, 8, 32, max_length=600, tied_embeddings=False)
+GREEDY, WARM = Sampling(), Sampling(temperature=1.0, top_p=0.9, seed=3)
+SHORT, LONG = [70_000, 3], list(range(5, 55))
+
+
+@pytest.fixture(scope="module")
+def engine():
+    model = Transformer(CONFIG)
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(model.initial_variables, jax.random.key(0))
+    return Engine(model, jax.tree.map(lambda leaf: jnp.array(rng.normal(0, 0.5, leaf.shape), leaf.dtype), shapes))
+
+
+def generate(engine, prompts, sampling=GREEDY, max_tokens=11, **options):
+    chunks = list(engine.stream(prompts, sampling, max_tokens=max_tokens, **options))
+    return [[token for chunk in chunks for token in chunk[row]] for row in range(len(prompts))]
+
+
+def assert_greedy(engine, prompt, ids):
+    logits = jax.jit(engine.model.apply)(engine.variables, jnp.array([prompt + ids[:-1]]))
+    assert np.asarray(logits)[0, len(prompt) - 1 :].argmax(-1).tolist() == ids
+
+
+def test_greedy_decoding_follows_one_full_pass(engine):
+    [ids] = generate(engine, [SHORT])
+    assert len(ids) == 11
+    assert_greedy(engine, SHORT, ids)
+
+
+def test_a_row_that_outgrows_the_smallest_cache_ends_with_the_context(engine):
+    prompt = list(range(500))
+    [ids] = generate(engine, [prompt], max_tokens=10**9)
+    assert len(prompt + ids) == CONFIG.max_length
+    assert_greedy(engine, prompt, ids)
+
+
+def test_each_row_of_an_uneven_batch_equals_itself_alone(engine):
+    prompts = [SHORT, LONG, SHORT]
+    alone = [generate(engine, [p], dataclasses.replace(WARM, seed=3 + row))[0] for row, p in enumerate(prompts)]
+    assert generate(engine, prompts, WARM) == alone
+    assert alone[0] != alone[2]
+
+
+def test_rows_end_at_their_own_stop_ids(engine):
+    prompts = [SHORT, LONG, SHORT]
+    free = generate(engine, prompts, WARM)
+    stopped = generate(engine, prompts, WARM, stop_ids={free[0][0], free[1][6]})
+    assert stopped == [free[0][:1], free[1][:7], free[2]]
+
+
+def test_the_first_token_comes_alone_and_the_device_stays_one_call_ahead(engine, monkeypatch):
+    calls, decode = [], programs._decode
+    monkeypatch.setattr(programs, "_decode", lambda *args: calls.append(args) or decode(*args))
+    stream = engine.stream([SHORT], GREEDY, max_tokens=100)
+    assert (len(next(stream)[0]), len(calls)) == (1, 0)
+    next(stream)
+    assert len(calls) == 2
+    assert calls[0][5].layers[0].keys.is_deleted()
+
+
+def test_lengths_and_settings_within_a_bucket_compile_nothing(engine):
+    def compiled():
+        return [program._cache_size() for program in (programs._prefill, programs._first_tokens, programs._decode)]
+
+    generate(engine, [SHORT], WARM)
+    before = compiled()
+    for length in range(1, 61, 3):
+        sampling = Sampling((0.5, 1, 2.0)[length % 7 % 3], top_k=length, min_p=length / 100, seed=-length)
+        generate(engine, [[7] * length], sampling, max_tokens=2 + length % 5)
+    assert compiled() == before
+
+
+def test_buckets_are_few_and_hold_their_sizes():
+    capacities = {size: programs.bucket(size, programs.SMALLEST_CACHE) for size in range(1, 32769)}
+    assert all(size <= capacity and capacity % 128 == 0 for size, capacity in capacities.items())
+    assert len(set(capacities.values())) == 13
+
+
+def test_the_decode_loop_holds_no_branch_or_sort_for_a_gpu(engine):
+    cache = KVCache.empty(CONFIG, 1, 512, jnp.float32)
+    traced = programs._decode.trace(engine.model, None, 16, engine.variables, cache.lengths, cache, Sampler.of(WARM, 1))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("stablehlo.while") == 1
+    assert not [op for op in ("stablehlo.case", "stablehlo.if", "stablehlo.sort", "top_k") if op in text]
+
+
+def test_no_id_is_past_the_tokenizers_vocabulary(engine):
+    [ids] = generate(dataclasses.replace(engine, vocab_size=9), [SHORT], Sampling(temperature=5.0), max_tokens=60)
+    assert set(ids) == set(range(9))
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, WARM])
+def test_a_nan_in_mid_stream_is_never_sampled(engine, sampling):
+    [ids] = generate(engine, [SHORT], sampling)
+    params = engine.variables["params"]
+    poisoned = {"weight": params["embed_tokens"]["weight"].at[ids[3]].set(jnp.nan)}
+    broken = Engine(engine.model, {"params": params | {"embed_tokens": poisoned}})
+    assert generate(broken, [SHORT], sampling, stop_ids={ids[3]}) == [ids[:4]]
+    with pytest.raises(UserError, match="not finite"):
+        generate(broken, [SHORT], sampling)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [([], "empty"), ([70_016], "70016 is outside"), ([-1], "-1 is outside"), ([1] * 600, "context of 600")],
+)
+def test_a_bad_prompt_is_refused(engine, prompt, message):
+    with pytest.raises(UserError, match=message):
+        generate(engine, [SHORT, prompt])
