@@ -1,0 +1,68 @@
+"""Quantize matrices to GGML's block types, on the default device."""
+
+from functools import partial
+from typing import Any
+
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from model import ModelConfig
+from pallas_ops import QuantizedWeight
+from scops.errors import UserError
+from scops.formats.quantize.blocks import ENCODERS
+from scops.formats.quantize.mix import MIXES, kind_in_mix
+from scops.formats.quantize.search import FLOAT16_MAX
+
+__all__ = ["MIXES", "kind_in_mix", "quantize_matrix", "quantize_params"]
+
+# Every matrix goes through in chunks of one size, so each type compiles once and needs little memory.
+CPU_CHUNK = 2**16  # weights, few enough to stay in the cache throughout the search
+GPU_CHUNK = 2**23
+
+
+def quantize_params(params: dict[str, Any], config: ModelConfig, mix: str) -> dict[str, Any]:
+    """Quantize each dense matrix. Those given as NumPy arrays visit the device one at a time."""
+
+    def convert(path: tuple[str, ...], weight: Any) -> Any:
+        if isinstance(weight, QuantizedWeight):
+            return weight
+        if weight.ndim == 1 or (kind := kind_in_mix(mix, path, weight.shape[1], config)) == "F16":
+            return jnp.asarray(weight)
+        return QuantizedWeight.from_ggml(quantize_matrix(weight, kind, "/".join(path)), kind, weight.shape)
+
+    return unflatten_dict({path: convert(path, weight) for path, weight in flatten_dict(params).items()})
+
+
+def quantize_matrix(matrix: jax.Array | np.ndarray, kind: str, name: str = "the matrix") -> np.ndarray:
+    """The matrix as GGML stores it: uint8 [rows, bytes of a row]."""
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    if matrix.shape[1] % block_size:
+        raise ValueError(f"{kind} needs rows of a multiple of {block_size} weights, and {name} is {matrix.shape}")
+    matrix = jnp.asarray(matrix)
+    total = matrix.size // block_size
+    step = (CPU_CHUNK if jax.default_backend() == "cpu" else GPU_CHUNK) // block_size
+
+    # The last chunk overlaps the one before it. All are started before the first is awaited.
+    starts = [max(min(start, total - step), 0) for start in range(0, total, step)]
+    chunks = [_encode(_chunk(matrix, start, (step, block_size)), kind) for start in starts]
+    blocks = np.empty((total, block_bytes), np.uint8)
+    for start, (encoded, in_range) in zip(starts, jax.device_get(chunks), strict=True):
+        if not in_range:
+            raise UserError(f"cannot quantize {name}: it holds NaN, infinity or a value past {FLOAT16_MAX:,.0f}")
+        blocks[start : start + step] = encoded[:total]
+    return blocks.reshape(len(matrix), -1)
+
+
+@partial(jax.jit, static_argnames="shape")
+def _chunk(matrix: jax.Array, start: int, shape: tuple[int, int]) -> jax.Array:
+    blocks = matrix.reshape(-1, shape[1])
+    blocks = jnp.pad(blocks, ((0, max(shape[0] - len(blocks), 0)), (0, 0)))
+    return jax.lax.dynamic_slice_in_dim(blocks, start, shape[0]).astype(jnp.float32)
+
+
+@partial(jax.jit, static_argnames="kind")
+def _encode(weights: jax.Array, kind: str) -> tuple[jax.Array, jax.Array]:
+    return ENCODERS[kind](weights), (jnp.abs(weights) <= FLOAT16_MAX).all()

@@ -1,0 +1,101 @@
+"""The search for each group's scale and offset, so that `scale * code + offset` comes close to its weights.
+
+Weights are laid out [place in the group, group], which makes every sum a sum of long rows.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOAT16_MAX = 65504.0
+
+
+class Line(NamedTuple):
+    """One scale and one offset for each group."""
+
+    scale: jax.Array
+    offset: jax.Array
+
+
+class Groups(NamedTuple):
+    """Weights, how much the error of each counts, and the range of codes that they must be rounded to."""
+
+    weights: jax.Array
+    importance: jax.Array
+    lowest: int
+    highest: int
+
+    @classmethod
+    def of(cls, weights: jax.Array, size: int, lowest: int, highest: int) -> "Groups":
+        weights = weights.reshape(-1, size).T
+        # A model leans on its large weights, so they count for more, though not so much that the RMSE suffers.
+        importance = 1 + jnp.abs(weights) * inverse(jnp.sqrt(jnp.mean(weights**2, axis=0)))
+        return cls(weights, importance / importance.sum(axis=0), lowest, highest)
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        return (self.importance * values).sum(axis=0)
+
+    def codes(self, line: Line) -> jax.Array:
+        return jnp.clip(jnp.round((self.weights - line.offset) * inverse(line.scale)), self.lowest, self.highest)
+
+    def error(self, line: Line) -> jax.Array:
+        return self.mean((line.scale * self.codes(line) + line.offset - self.weights) ** 2)
+
+
+def fit_scale(groups: Groups, stretches: np.ndarray) -> Line:
+    """Send each group's peak near the lowest code, which lies farthest from zero, and refit by least squares."""
+    low, high = groups.weights.min(axis=0), groups.weights.max(axis=0)
+    peak, zero = jnp.where(high > -low, high, low), jnp.zeros_like(low)
+
+    def refit(stretch: jax.Array) -> tuple[Line, jax.Array]:
+        codes = groups.codes(Line(peak / (groups.lowest - stretch), zero))
+        product = groups.mean(codes * groups.weights)
+        scale = product * inverse(groups.mean(codes**2))
+        return Line(scale, zero), -scale * product  # The error, less a term that all stretches share.
+
+    return best_of(refit, stretches)
+
+
+def fit_scale_and_offset(groups: Groups, stretches: np.ndarray, *, offset_may_be_positive: bool) -> Line:
+    """Spread each group's range over about all the codes, and refit by least squares."""
+    low, high = groups.weights.min(axis=0), groups.weights.max(axis=0)
+    ceiling = jnp.inf if offset_may_be_positive else 0
+    low, mean = jnp.minimum(low, ceiling), groups.mean(groups.weights)
+
+    def refit(stretch: jax.Array) -> tuple[Line, jax.Array]:
+        codes = groups.codes(Line((high - low) / (groups.highest + stretch), low))
+        mean_code, mean_square = groups.mean(codes), groups.mean(codes**2)
+        variance, covariance = mean_square - mean_code**2, groups.mean(codes * (groups.weights - mean))
+        scale = jnp.where(variance > 1e-3, covariance * inverse(variance), 0)  # Below that, all codes are equal.
+        offset = mean - scale * mean_code
+        through_zero = (covariance + mean * mean_code) * inverse(mean_square)
+        scale, offset = jnp.where(offset > ceiling, through_zero, scale), jnp.minimum(offset, ceiling)
+        bias = scale * mean_code + offset - mean
+        return Line(scale, offset), scale * (scale * variance - 2 * covariance) + bias**2
+
+    return best_of(refit, stretches)
+
+
+def best_of(attempt: Callable[[jax.Array], tuple[Line, jax.Array]], options: np.ndarray) -> Line:
+    """For each group, the line of the first option whose attempt gives the least error."""
+
+    def keep_better(best: tuple[Line, jax.Array], option: jax.Array) -> tuple[tuple[Line, jax.Array], None]:
+        new = attempt(option)
+        return jax.tree.map(lambda ours, theirs: jnp.where(new[1] < best[1], ours, theirs), new, best), None
+
+    options = options.astype(np.float32)
+    shape = jax.eval_shape(attempt, options[0])[1].shape
+    start = Line(jnp.zeros(shape), jnp.zeros(shape)), jnp.full(shape, jnp.inf, jnp.float32)
+    return jax.lax.scan(keep_better, start, options)[0][0]
+
+
+def to_float16(values: jax.Array) -> jax.Array:
+    """Behind a barrier, or XLA on a GPU skips the rounding for whatever reads the result as float32."""
+    return jax.lax.optimization_barrier(jnp.clip(values, -FLOAT16_MAX, FLOAT16_MAX).astype(jnp.float16))
+
+
+def inverse(values: jax.Array) -> jax.Array:
+    return jnp.where(values == 0, 0, 1 / values)
