@@ -1,0 +1,141 @@
+"""A model's config as GGUF metadata, in both directions."""
+
+import dataclasses
+import logging
+import math
+from typing import Any
+
+import numpy as np
+
+from model import ModelConfig, RopeScaling
+from model.rope import frequency_divisors
+from scops.formats.fields import Fields
+from scops.formats.gguf.file import GGUFFile
+from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
+
+logger = logging.getLogger(__name__)
+
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # ours to GGUF's
+SIZES = {
+    "max_length": "context_length",
+    "width": "embedding_length",
+    "layers": "block_count",
+    "heads": "attention.head_count",
+    "ffn_width": "feed_forward_length",
+}
+HEAD_DIM_KEYS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+EMBEDDING, HEAD = gguf_name(("embed_tokens", "weight")), gguf_name(("lm_head", "weight"))
+
+
+def config_from_gguf(file: GGUFFile) -> ModelConfig:
+    """Raises ValueError for anything that the transformer would compute differently."""
+    architecture = Fields(file.metadata).get("general.architecture", str)
+    if architecture not in ARCHITECTURES.values():
+        raise ValueError(f"the architecture {architecture!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+    fields = Fields(file.metadata, f"{architecture}.")
+    sizes: dict[str, Any] = {ours: fields.size(theirs) for ours, theirs in SIZES.items()}
+    head_dim = fields.size(HEAD_DIM_KEYS[0], sizes["width"] // sizes["heads"])
+    for key in HEAD_DIM_KEYS:
+        if fields.size(key, head_dim) != head_dim:
+            raise ValueError(f"{architecture}.{key} differs from the head size, {head_dim}, which is not supported")
+    if fields.get("expert_count", int, 0):
+        raise ValueError("a mixture of experts is not supported")
+    if 0 < (window := fields.get("attention.sliding_window", int, 0)) < sizes["max_length"]:
+        raise ValueError(f"a sliding window (of {window} tokens) is not supported")
+    if EMBEDDING not in file.tensors:
+        raise ValueError(f"the tensor {EMBEDDING} is missing")
+
+    config = ModelConfig(
+        **sizes,
+        vocab_size=file.tensors[EMBEDDING].shape[0],
+        kv_heads=fields.size("attention.head_count_kv", sizes["heads"]),
+        head_dim=head_dim,
+        architecture=architecture,
+        tied_embeddings=HEAD not in file.tensors,
+        norm_eps=fields.get("attention.layer_norm_rms_epsilon", float),
+        rope_theta=fields.get("rope.freq_base", float, 10_000.0),
+        rope_scaling=_read_scaling(fields, sizes["max_length"]),
+    )
+    if ROPE_FREQS not in file.tensors:
+        return config
+    if config.rope_scaling or file.tensors[ROPE_FREQS].shape != (head_dim // 2,):
+        raise ValueError(f"{ROPE_FREQS} should hold {head_dim // 2} values, and be the only RoPE scaling")
+    return _with_divisors(config, file.tensors[ROPE_FREQS].dense())
+
+
+def config_to_gguf(config: ModelConfig) -> dict[str, int | float | str]:
+    """Each int is to be written as a uint32, and each float as a float32. See `rope_freqs` too."""
+    architecture = ARCHITECTURES[config.architecture]
+    values = {
+        **{theirs: getattr(config, ours) for ours, theirs in SIZES.items()},
+        **dict.fromkeys(HEAD_DIM_KEYS, config.head_dim),
+        "vocab_size": config.vocab_size,
+        "attention.head_count_kv": config.kv_heads,
+        "attention.layer_norm_rms_epsilon": float(config.norm_eps),
+        "rope.freq_base": float(config.rope_theta),
+        **{f"rope.scaling.{key}": value for key, value in _write_scaling(config).items()},
+    }
+    return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in values.items()}
+
+
+def rope_freqs(config: ModelConfig) -> np.ndarray | None:
+    """The tensor that stands for Llama 3's scaling, which has no metadata."""
+    if config.rope_scaling is None or config.rope_scaling.type in ("linear", "yarn"):
+        return None
+    return frequency_divisors(config).astype(np.float32)
+
+
+def _read_scaling(fields: Fields, max_length: int) -> RopeScaling | None:
+    kind = fields.get("rope.scaling.type", str, "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise ValueError(f"RoPE scaling {kind!r} is not supported; these are: linear, yarn")
+    factor = fields.get("rope.scaling.factor", float, fields.get("rope.scale_linear", float, 0.0)) or 1.0
+    boost = fields.get("rope.scaling.attn_factor", float, 1.0)
+    if kind != "yarn":
+        if boost != 1:
+            raise ValueError("rope.scaling.attn_factor is supported only with YaRN")
+        return RopeScaling(kind, factor) if kind == "linear" and factor != 1 else None
+    amplitude = fields.get("rope.scaling.yarn_attn_factor", float, None)
+    return RopeScaling(
+        kind,
+        factor,
+        fields.size("rope.scaling.original_context_length", max_length),
+        beta_fast=fields.positive("rope.scaling.yarn_beta_fast", RopeScaling.beta_fast),
+        beta_slow=fields.positive("rope.scaling.yarn_beta_slow", RopeScaling.beta_slow),
+        attention_factor=amplitude if boost == 1 else boost * _yarn_amplitude(factor),
+    )
+
+
+def _write_scaling(config: ModelConfig) -> dict[str, int | float | str]:
+    scaling = config.rope_scaling
+    if scaling is None:
+        return {}
+    if scaling.type not in ("linear", "yarn"):
+        if ARCHITECTURES[config.architecture] != "llama":
+            raise ValueError(f"llama.cpp has no {scaling.type} RoPE scaling for {config.architecture}")
+        return {}
+    values: dict[str, int | float | str] = {"type": scaling.type, "factor": float(scaling.factor)}
+    if scaling.type == "yarn":
+        values["original_context_length"] = scaling.original_length
+        if scaling.attention_factor:
+            values["attn_factor"] = scaling.attention_factor / _yarn_amplitude(scaling.factor)
+        if (betas := (scaling.beta_fast, scaling.beta_slow)) != (RopeScaling.beta_fast, RopeScaling.beta_slow):
+            logger.warning("Run llama.cpp with --yarn-beta-fast %g --yarn-beta-slow %g for this model.", *betas)
+            values |= {"yarn_beta_fast": float(scaling.beta_fast), "yarn_beta_slow": float(scaling.beta_slow)}
+    return values
+
+
+def _yarn_amplitude(factor: float) -> float:
+    """What llama.cpp multiplies by `attn_factor`."""
+    return 1 + math.log(max(factor, 1)) / 10
+
+
+def _with_divisors(config: ModelConfig, divisors: np.ndarray) -> ModelConfig:
+    """Recover Llama 3's settings where they give this table, since config.json can hold only those."""
+    if not np.all((divisors > 0) & np.isfinite(divisors)):
+        raise ValueError(f"{ROPE_FREQS} should hold positive numbers")
+    for original_length in (2**power for power in range(4, 21)):
+        guess = dataclasses.replace(config, rope_scaling=RopeScaling("llama3", float(divisors.max()), original_length))
+        if np.allclose(frequency_divisors(guess), divisors, rtol=1e-5, atol=0):
+            return guess
+    return dataclasses.replace(config, rope_scaling=RopeScaling("divisors", divisors=tuple(divisors.tolist())))

@@ -1,0 +1,127 @@
+"""A tokenizer rebuilt from GGUF metadata, which splits text as llama.cpp does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, decoders, models, normalizers, processors
+
+from scops.formats.fields import Fields
+from scops.formats.gguf.pre_tokenizers import ALIASES, PRE_TOKENIZERS
+from scops.text import Tokenizer
+from scops.text.tokenizer import ENDS_OF_TURN
+
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+MAX_TOKEN_LENGTH = 1024
+NO_TOKEN = (-1, 2**32 - 1)
+# A GGUF has room for only three stop ids, so llama.cpp stops at these by name too.
+STOP_NAMES = (*ENDS_OF_TURN, "<|endoftext|>", "<|end_of_text|>")
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
+    """None for a file without a vocabulary. Raises ValueError."""
+    fields = Fields(metadata, "tokenizer.ggml.")
+    kind = fields.get("model", str, "none")
+    if kind in ("none", "no_vocab"):
+        return None
+    if kind not in ("gpt2", "llama"):
+        raise ValueError(f"the tokenizer {kind!r} is not supported; byte-level BPE and SentencePiece are")
+    vocabulary = _Vocabulary(fields)
+    if kind == "llama":
+        backend, adds_bos = _sentencepiece(fields, vocabulary), True
+        bos_id, eos_id = vocabulary.named("bos", 1), vocabulary.named("eos", 2)
+    else:
+        backend, adds_bos = _byte_level(fields, vocabulary)
+        bos_id, eos_id = vocabulary.named("bos"), vocabulary.named("eos")
+
+    control = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+    backend.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in control])
+    backend.add_tokens([AddedToken(token, normalized=False) for token in vocabulary.of_type(TokenType.USER_DEFINED)])
+    backend.post_processor = _wrapper(
+        vocabulary,
+        bos_id if fields.get("add_bos_token", bool, adds_bos) else None,
+        eos_id if fields.get("add_eos_token", bool, False) else None,
+    )
+    stops = [vocabulary.named("eot"), vocabulary.named("eom"), *map(vocabulary.ids.get, STOP_NAMES)]
+    template = Fields(metadata).get("tokenizer.chat_template", str, "") or None
+    return Tokenizer(backend, template, bos_id, eos_id, tuple(token for token in stops if token is not None))
+
+
+class _Vocabulary:
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+        self.tokens: list[str] = fields.get("tokens", list)
+        self.ids = {token: index for index, token in enumerate(self.tokens)}
+        if len(self.ids) < len(self.tokens):
+            raise ValueError("its vocabulary holds a token twice")
+        if not 0 < max(map(len, self.tokens), default=0) <= MAX_TOKEN_LENGTH:
+            raise ValueError(f"its vocabulary is empty, or holds a token of over {MAX_TOKEN_LENGTH} characters")
+        self.types = self.column("token_type", TokenType.NORMAL)
+
+    def column(self, key: str, default: int) -> np.ndarray:
+        values = self.fields.get(key, np.ndarray, np.full(len(self.tokens), default))
+        if len(values) != len(self.tokens):
+            raise ValueError(f"{self.fields.prefix}{key} has {len(values)} values for {len(self.tokens)} tokens")
+        return values
+
+    def of_type(self, *types: TokenType) -> list[str]:
+        return [self.tokens[index] for index in np.flatnonzero(np.isin(self.types, types))]
+
+    def named(self, name: str, default: int | None = None) -> int | None:
+        token = self.fields.get(f"{name}_token_id", int, default)
+        if token is None or token in NO_TOKEN:
+            return None
+        if not 0 <= token < len(self.tokens):
+            raise ValueError(f"{self.fields.prefix}{name}_token_id, {token}, is past the vocabulary")
+        return token
+
+
+def _byte_level(fields: Fields, vocabulary: _Vocabulary) -> tuple[tokenizers.Tokenizer, bool]:
+    """The tokenizer, and whether its kind adds a BOS."""
+    name = fields.get("pre", str, "default")
+    if (pre := PRE_TOKENIZERS.get(ALIASES.get(name, name))) is None:
+        raise ValueError(f"the pre-tokenizer {name!r} is not supported; these are: {', '.join(PRE_TOKENIZERS)}")
+    merges = [merge.partition(" ")[::2] for merge in fields.get("merges", list)]
+    for left, right in merges:
+        if left + right not in vocabulary.ids or left not in vocabulary.ids or right not in vocabulary.ids:
+            raise ValueError(f"the merge of {left!r:.60} and {right!r:.60} is not in its vocabulary")
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre.ignore_merges))
+    backend.pre_tokenizer = pre.build()
+    backend.decoder = decoders.ByteLevel()
+    return backend, pre.adds_bos
+
+
+def _sentencepiece(fields: Fields, vocabulary: _Vocabulary) -> tokenizers.Tokenizer:
+    """SentencePiece joins the two neighbours whose union scores highest: BPE, with every split of a piece a merge."""
+    scores = vocabulary.column("scores", 0).tolist()
+    splits = [
+        # Among equal scores it takes the leftmost pair, so a run of spaces grows from its left.
+        (-scores[vocabulary.ids[piece]], -cut, piece[:cut], piece[cut:])
+        for piece in vocabulary.of_type(TokenType.NORMAL, TokenType.USER_DEFINED)
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocabulary.ids and piece[cut:] in vocabulary.ids
+    ]
+    merges = [(left, right) for _, _, left, right in sorted(splits)]
+    unknown = vocabulary.tokens[vocabulary.named("unknown") or 0]
+    backend = tokenizers.Tokenizer(
+        models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if fields.get("add_space_prefix", bool, True):
+        encoding.insert(0, normalizers.Prepend(SPACE))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    backend.normalizer = normalizers.Sequence(encoding)
+    backend.decoder = decoders.Sequence(decoding)
+    return backend
+
+
+def _wrapper(vocabulary: _Vocabulary, first: int | None, last: int | None) -> processors.TemplateProcessing:
+    """Adds tokens around a text. They go by names of ours, since the template's syntax cannot spell every token."""
+    ends = {name: token for name, token in (("bos", first), ("eos", last)) if token is not None}
+    return processors.TemplateProcessing(
+        single=[name for name in ("bos", "$A", "eos") if name in ends or name == "$A"],
+        special_tokens=[{"id": name, "ids": [i], "tokens": [vocabulary.tokens[i]]} for name, i in ends.items()],
+    )

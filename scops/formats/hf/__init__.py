@@ -1,0 +1,1 @@
+"""Hugging Face's format: config.json and safetensors files in a folder."""

@@ -1,0 +1,34 @@
+"""A safetensors file, mapped into memory."""
+
+import math
+from pathlib import Path
+
+import safetensors
+
+from scops.errors import UserError
+from scops.formats.parameters import StoredTensor, map_file
+from scops.text.json_file import parse_json
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """The library checks the header against the file. It would copy each tensor, so the views are made here."""
+    content = map_file(path)
+    if content[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
+        raise UserError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{path} is truncated or damaged: {error}") from None
+
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header = parse_json(content[8:start].tobytes().decode(), path)
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        shape, (first, last) = tuple(entry["shape"]), entry["data_offsets"]
+        data = content[start + first : start + last]
+        tensors[name] = StoredTensor(data.reshape(*shape[:-1], -1) if math.prod(shape) else data, entry["dtype"], shape)
+    return tensors

@@ -1,0 +1,72 @@
+"""A Hugging Face folder as a model."""
+
+import dataclasses
+import logging
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from model import ModelConfig
+from scops.errors import UserError
+from scops.formats.hf.config import config_from_hf
+from scops.formats.hf.file import read_safetensors
+from scops.formats.hf.layout import hf_name
+from scops.formats.parameters import FLOATS, StoredModel, StoredTensor, match_tensors
+from scops.text.json_file import read_json
+
+logger = logging.getLogger(__name__)
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+EMBEDDING, HEAD = hf_name(("embed_tokens", "weight")), hf_name(("lm_head", "weight"))
+
+
+def read_config(folder: Path) -> ModelConfig:
+    try:
+        return config_from_hf(read_json(folder / CONFIG))
+    except ValueError as error:
+        raise UserError(f"{folder / CONFIG}: {error}") from None
+
+
+def open_hf_model(folder: Path) -> StoredModel:
+    config = read_config(folder)
+    # Old checkpoints stored RoPE's frequencies, which follow from the config.
+    tensors = {name: tensor for name, tensor in _read_shards(folder).items() if not name.endswith(".inv_freq")}
+    for name, tensor in tensors.items():
+        if tensor.kind not in FLOATS:
+            raise UserError(f"{folder}: {name} has the type {tensor.kind}; these are supported: {', '.join(FLOATS)}")
+
+    if config.tied_embeddings and HEAD in tensors:
+        if np.array_equal(tensors.setdefault(EMBEDDING, tensors[HEAD]).data, tensors[HEAD].data):
+            del tensors[HEAD]
+        else:
+            logger.warning("%s ties the embeddings, but the stored head differs from them: using it.", folder / CONFIG)
+            config = dataclasses.replace(config, tied_embeddings=False)
+    return StoredModel(config, match_tensors(config, tensors, hf_name, folder))
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that the index lists. A name is checked as text, since a hub's cache is made of links."""
+    names = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise UserError(f"{folder / INDEX} needs a weight_map from tensor names to file names")
+    for name in names.values():
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or "\\" in name or not name.isprintable():
+            raise UserError(f"{folder / INDEX}: the shard {name!r} points outside the model's folder")
+    return sorted(set(names.values()))
+
+
+def _read_shards(folder: Path) -> dict[str, StoredTensor]:
+    if (folder / WEIGHTS).is_file():
+        return read_safetensors(folder / WEIGHTS)
+    if not (folder / INDEX).is_file():
+        pickled = "; its .bin files are pickles, which can run code, and are never read" * any(folder.glob("*.bin"))
+        raise UserError(f"{folder} has neither {WEIGHTS} nor {INDEX}{pickled}")
+    tensors: dict[str, StoredTensor] = {}
+    for name in shard_names(folder):
+        if not (folder / name).is_file():
+            raise UserError(f"{folder} lacks the shard {name}")
+        shard = read_safetensors(folder / name)
+        if repeated := tensors.keys() & shard.keys():
+            raise UserError(f"{folder}: the tensor {min(repeated)} is in more than one shard")
+        tensors |= shard
+    return tensors

@@ -1,0 +1,29 @@
+"""A model in memory, whatever it was read from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from model import LoraConfig, ModelConfig, Transformer
+from scops.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    config: ModelConfig
+    params: dict[str, Any] = field(repr=False)
+    tokenizer: Tokenizer | None  # A benchmark GGUF has none.
+    source: str  # an absolute path or a hub id, from which it loads again
+    fingerprint: str  # of the weights as stored: not of where they lie, nor of the dtype they were loaded in
+    lora: LoraConfig | None = None
+    lora_params: dict[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The collections that `Transformer.apply` takes."""
+        return {"params": self.params} | ({"lora": self.lora_params} if self.lora else {})
+
+    def transformer(self, dtype: DTypeLike = jnp.float32, kernels: str = "auto") -> Transformer:
+        return Transformer(self.config, dtype, kernels, self.lora)

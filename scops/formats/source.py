@@ -1,0 +1,82 @@
+"""From what the user named to a path on this machine, downloading from the Hugging Face Hub if need be."""
+
+import glob
+import re
+from pathlib import Path
+
+from scops.errors import UserError
+from scops.formats.gguf.file import sibling_shards
+from scops.formats.hf.model import CONFIG, INDEX, WEIGHTS, read_config, shard_names
+
+HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
+ADAPTER_CONFIG = "adapter_config.json"
+DESCRIPTIONS = [
+    CONFIG,
+    INDEX,
+    ADAPTER_CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+
+def canonical(source: str | Path) -> str:
+    """A name for the same model from any working directory."""
+    path = _local(source)
+    return str(path.absolute() if path else source)
+
+
+def locate(source: str | Path, *, weights: bool = True) -> Path:
+    """A local path wins over a hub id. Without `weights`, a hub folder comes with its small files only."""
+    if path := _local(source):
+        return path
+    match = HUB_SOURCE.fullmatch(str(source))
+    if not match or (not match["file"] and match["repo"].lower().endswith(".gguf") and Path(source).parent.is_dir()):
+        raise UserError(f"{source} does not exist")
+    if match["file"]:
+        return _download_file(match["repo"], match["file"])
+    return _download_folder(match["repo"], weights)
+
+
+def _local(source: str | Path) -> Path | None:
+    try:
+        path = Path(source).expanduser()
+        return path if str(source) and path.exists() else None
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot open {source}: {error}") from None
+
+
+def _download_file(repo: str, name: str) -> Path:
+    path = _download(repo, sibling_shards(name)) / name
+    if name.startswith("/") or ".." in Path(name).parts or not path.is_file():
+        raise UserError(f"{repo} has no file {name}")
+    return path
+
+
+def _download_folder(repo: str, weights: bool) -> Path:
+    folder = _download(repo, DESCRIPTIONS)
+    if not weights:
+        return folder
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists():
+        return _download(repo, ["adapter_model.safetensors"])
+    if not (folder / CONFIG).exists():
+        raise UserError(f"{repo} has no {CONFIG}; to load one of its GGUF files, write {repo}:FILE.gguf")
+    read_config(folder)  # Refuse another architecture before its weights are downloaded.
+    return _download(repo, shard_names(folder) if (folder / INDEX).exists() else [WEIGHTS])
+
+
+def _download(repo: str, names: list[str]) -> Path:
+    """Those of the files that the repository has. Offline, the cache answers."""
+    from huggingface_hub import errors, snapshot_download  # A slow import, which a local model does not need.
+
+    try:
+        return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
+    except errors.GatedRepoError:
+        raise UserError(f"{repo} is gated: accept its terms on the Hub, then run `hf auth login`") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(f"{repo} is neither a local path nor a model on the Hugging Face Hub") from None
+    except (OSError, errors.HTTPError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{repo} is not a local path, and could not be downloaded: {reason}") from None

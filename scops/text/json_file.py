@@ -1,0 +1,43 @@
+"""The JSON files that describe a model or a tokenizer."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from scops.errors import UserError
+
+MAX_BYTES = 128 << 20  # The largest tokenizer.json files are about a quarter of this.
+
+
+def read_text(path: Path) -> str:
+    """A whole file in UTF-8, or in UTF-16 with a BOM."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
+        if data is None or len(data) > MAX_BYTES:
+            raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text: see byte {error.start}") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """The object that a file holds. An optional file that is absent reads as an empty one."""
+    if optional and not path.exists():
+        return {}
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, origin: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{origin}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{origin} holds JSON that is nested too deeply, or a number that is too long") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{origin} should hold a JSON object, not {type(content).__name__}")
+    return content

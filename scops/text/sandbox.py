@@ -1,0 +1,77 @@
+"""The program that renders chat templates: a JSON request on each line of stdin, a JSON reply on each of stdout.
+
+A template comes with a downloaded model, so it is not trusted. Jinja's immutable sandbox keeps it from Python's
+objects, but not from looping or from doubling a string for ever. The operating system's limits on this process do.
+"""
+
+import contextlib
+import functools
+import json
+import resource
+import signal
+import sys
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for transformers. It changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    """In the dialect of transformers, for which templates are written."""
+    extensions = [GenerationTag, loopcontrols]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(source)
+
+
+def _reply(request: str, max_growth: int) -> dict[str, str]:
+    try:
+        source, variables = json.loads(request)
+        text = _compile(source).render(variables)
+    except MemoryError:
+        return {"error": "it needs more memory than a template may use"}
+    except jinja2.TemplateSyntaxError as error:
+        return {"error": f"line {error.lineno}: {error.message}"}
+    except Exception as error:  # A template can provoke any of them.
+        return {"error": str(error)[:1000] or type(error).__name__}
+    if len(text) > 2 * len(request) + max_growth:
+        return {"error": f"it wrote {len(text):,} characters, far more than the conversation holds"}
+    return {"text": text}
+
+
+def serve(cpu_seconds: int, memory_bytes: int, max_growth: int) -> None:
+    with contextlib.suppress(ValueError):  # Raised by macOS, and where a tighter limit is already in force.
+        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for request in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # Its signal ends the process, even inside C code.
+        print(json.dumps(_reply(request, max_growth)), flush=True)
+
+
+if __name__ == "__main__":
+    serve(*map(int, sys.argv[1:]))

@@ -1,0 +1,182 @@
+"""A vocabulary, with what a model needs around it: special ids and a chat template."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from scops.errors import UserError
+from scops.text.json_file import read_json, read_text
+from scops.text.template import CHATML, CHATML_END, render
+
+logger = logging.getLogger(__name__)
+
+Message = Mapping[str, Any]
+ENDS_OF_TURN = (CHATML_END, "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+# A text that each way of splitting treats differently.
+PROBE = "She'd SAID'S 1987 or 20045:\n\n1.  camelCase(x);\r\n\tcafe\u0301 \ufb01n 東京 🌸 "
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    """`stop_ids` gains the EOS and the template's end of turn, which the files of a base model often leave out."""
+
+    backend: tokenizers.Tokenizer = dataclasses.field(repr=False)
+    chat_template: str | None = None
+    bos_id: int | None = None
+    eos_id: int | None = None
+    stop_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        ends = [self.backend.token_to_id(end) for end in ENDS_OF_TURN if end in (self.chat_template or CHATML)]
+        stop_ids = dict.fromkeys(token for token in (self.eos_id, *self.stop_ids, *ends) if token is not None)
+        object.__setattr__(self, "stop_ids", tuple(stop_ids))
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """One more than the largest id. A model's embedding may have spare rows beyond it."""
+        return max(self.backend.get_vocab().values(), default=-1) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what the tokenizer does rather than how it is saved, so that it outlives library versions."""
+        merges = json.loads(self.backend.to_str())["model"].get("merges")
+        splitting = [sorted(self.backend.get_vocab().items()), merges, self.encode(PROBE)]
+        settings = [self.chat_template, self.bos_id, self.eos_id, sorted(self.stop_ids)]
+        return hashlib.sha256(json.dumps([splitting, settings]).encode()).hexdigest()[:16]
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return self.encode("a")[:1] == [self.bos_id] != self.encode("a", add_special_tokens=False)[:1]
+
+    @cached_property
+    def template(self) -> str:
+        """The chat template in effect: the model's own, or else ChatML."""
+        if self.chat_template:
+            return self.chat_template
+        if self.backend.token_to_id(CHATML_END) is not None or self.eos_id is None:
+            logger.warning("The model has no chat template: using ChatML.")
+            return CHATML
+        # An end of turn spelled in several tokens could never stop generation.
+        logger.warning("The model has no chat template: using ChatML, with %s to end a turn.", self._token(self.eos_id))
+        return CHATML.replace(f"'{CHATML_END}'", "eos_token")
+
+    def for_chat(self) -> "Tokenizer":
+        """With the template in effect as its own, so that it is saved and exported."""
+        return self if self.chat_template else dataclasses.replace(self, chat_template=self.template)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"the text is not valid Unicode: see character {error.start + 1}") from None
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are spelled out."""
+        return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        return render(
+            self.template,
+            messages=[dict(message) for message in messages],
+            add_generation_prompt=add_generation_prompt,
+            bos_token=self._token(self.bos_id) or "",
+            eos_token=self._token(self.eos_id) or "",
+            tools=None,
+            documents=None,
+        )
+
+    def encode_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
+        """With one BOS, whether the template writes it, the tokenizer adds it, or both."""
+        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt)
+        ids = self.encode(text, add_special_tokens=False)
+        if self.bos_id is not None and self.adds_bos and ids[:1] != [self.bos_id]:
+            return [self.bos_id, *ids]
+        return ids
+
+    def save(self, folder: Path | str) -> None:
+        """Write Hugging Face's files. The stop ids go in generation_config.json."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.backend.save(str(folder / "tokenizer.json"), pretty=False)
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # A model's own class may override tokenizer.json.
+            "bos_token": self._token(self.bos_id),
+            "eos_token": self._token(self.eos_id),
+            "add_bos_token": self.adds_bos,
+            "clean_up_tokenization_spaces": False,
+            "chat_template": self.chat_template,
+        }
+        generation = {"bos_token_id": self.bos_id, "eos_token_id": list(self.stop_ids) or None}
+        for name, content in ("tokenizer_config.json", settings), ("generation_config.json", generation):
+            (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path | str) -> "Tokenizer":
+        """Read Hugging Face's files. tokenizer.json alone decides how text is split."""
+        folder = Path(folder)
+        backend = _read_backend(folder / "tokenizer.json")
+        settings = read_json(folder / "special_tokens_map.json", optional=True)
+        settings |= read_json(folder / "tokenizer_config.json", optional=True)
+
+        def special_ids(kind: str) -> list[int]:
+            named = settings.get(f"{kind}_token")
+            named = named.get("content") if isinstance(named, dict) else named
+            first = backend.token_to_id(named) if isinstance(named, str) else None
+            if named and first is None:
+                raise UserError(f"{folder / 'tokenizer_config.json'}: {kind}_token {named!r} is not in the vocabulary")
+            listed = _listed_ids(folder, f"{kind}_token_id", backend)
+            return listed if first is None else [first, *listed]
+
+        starts, stops = special_ids("bos"), special_ids("eos")
+        template = _read_template(folder, settings)
+        return cls(backend, template, next(iter(starts), None), next(iter(stops), None), tuple(stops))
+
+    def _token(self, token_id: int | None) -> str | None:
+        return None if token_id is None else self.backend.id_to_token(token_id)
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
+    if not path.exists():
+        raise UserError(f"{path.parent} has no tokenizer.json; transformers' save_pretrained writes one")
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises no narrower type.
+        raise UserError(f"{path} is not a valid tokenizer: {error}") from None
+    # Some files were saved with these on, and would cut or pad every text without a word.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _listed_ids(folder: Path, key: str, backend: tokenizers.Tokenizer) -> list[int]:
+    ids = []
+    for path in folder / "generation_config.json", folder / "config.json":
+        listed = read_json(path, optional=True).get(key)
+        for token in listed if isinstance(listed, list) else [listed]:
+            if token is None or token == -1:  # Both mean that there is none.
+                continue
+            if type(token) is not int or not 0 <= token < 2**32 or backend.id_to_token(token) is None:
+                raise UserError(f"{path}: {key} {token!r} is not the id of a token")
+            ids.append(token)
+    return ids
+
+
+def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path) or None
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(defaults, {}).get("template")
+    if not isinstance(template, str | None):
+        raise UserError(f"{folder / 'tokenizer_config.json'}: chat_template should be text")
+    return template or None
