@@ -1,0 +1,124 @@
+"""The run folder: its layout, and reading it as a model. docs/training.md describes the format."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from model import LoraConfig, ModelConfig, RopeScaling
+from scops.errors import UserError
+from scops.formats.checkpoints import Checkpoint, CheckpointStore, find_damage
+from scops.formats.loaded import LoadedModel
+from scops.formats.parameters import place
+from scops.text import Tokenizer
+
+FORMAT_KEY = "scops_run_format"
+FORMAT_VERSION = 1
+
+RECORD = "run.json"
+CONFIG = "config.yaml"
+TOKENIZER = "tokenizer"
+CHECKPOINTS = "checkpoints"
+METRICS = "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that a run started from. A LoRA run needs it for ever."""
+
+    source: str  # an absolute path or a hub id
+    fingerprint: str
+    quantize: str | None = None
+    relative: str | None = None  # the same path from the run folder, for when both have moved
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What a run's checkpoints mean, and all that must stay the same for the run to resume."""
+
+    model: ModelConfig
+    lora: LoraConfig | None
+    base: Base | None
+    data_fingerprint: str
+    seed: int
+    batch_size: int
+    seq_len: int
+    tokenizer_checksums: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps({FORMAT_KEY: FORMAT_VERSION} | dataclasses.asdict(self), indent=2) + "\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecord":
+        path = folder / RECORD
+        try:
+            fields = json.loads(path.read_bytes(), object_hook=_with_tuples)
+            if (version := fields.pop(FORMAT_KEY)) != FORMAT_VERSION:
+                raise UserError(f"{folder} is a run of format {version}, but this Scops reads format {FORMAT_VERSION}")
+            model, lora, base = fields.pop("model"), fields.pop("lora"), fields.pop("base")
+            model["rope_scaling"] = model["rope_scaling"] and RopeScaling(**model["rope_scaling"])
+            return cls(ModelConfig(**model), lora and LoraConfig(**lora), base and Base(**base), **fields)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+
+
+def is_run(folder: Path) -> bool:
+    if not (path := folder / RECORD).is_file():
+        return False
+    with path.open("rb") as file:
+        return FORMAT_KEY.encode() in file.read(4096)
+
+
+def load_run(folder: Path, load_model: Callable[..., LoadedModel], *, dtype: DTypeLike | None = None) -> LoadedModel:
+    """The newest sound checkpoint as a model; for a LoRA run, its adapter over its base."""
+    record, checkpoint = RunRecord.read(folder), _newest(folder)
+    tokenizer, source, stored = run_tokenizer(folder), str(folder.resolve()), checkpoint.host_weights()
+    if record.lora and record.base:
+        base = _find_base(folder, record.base, functools.partial(load_model, dtype=dtype))
+        params, adapter = base.params, jax.device_put(stored["lora"])
+        return LoadedModel(record.model, params, tokenizer, source, checkpoint.fingerprint, record.lora, adapter)
+    return LoadedModel(record.model, place(stored["params"], dtype), tokenizer, source, checkpoint.fingerprint)
+
+
+def run_adapter(folder: Path) -> tuple[LoraConfig, dict[str, Any]]:
+    """A LoRA run's adapter alone, for use over another copy of its base."""
+    if (lora := RunRecord.read(folder).lora) is None:
+        raise UserError(f"{folder} trained every weight, so it has no adapter; pass it as the model")
+    return lora, jax.device_put(_newest(folder).host_weights()["lora"])
+
+
+def run_tokenizer(folder: Path) -> Tokenizer:
+    if damage := find_damage(folder / TOKENIZER, RunRecord.read(folder).tokenizer_checksums):
+        raise UserError(f"{folder / TOKENIZER} is damaged: {damage}")
+    return Tokenizer.load(folder / TOKENIZER)
+
+
+def _newest(folder: Path) -> Checkpoint:
+    if (checkpoint := CheckpointStore(folder / CHECKPOINTS).latest(weights_only=True)) is None:
+        raise UserError(f"the run {folder} has no sound checkpoint; run its training command to make one")
+    return checkpoint
+
+
+def _find_base(folder: Path, base: Base, load_model: Callable[..., LoadedModel]) -> LoadedModel:
+    sources = [base.source]
+    if base.relative is not None:
+        places = dict.fromkeys(path.resolve() for path in (folder / base.relative, Path(base.source)))
+        sources = [str(path) for path in places if path.exists() and path != folder.resolve()]
+    for source in sources:
+        loaded = load_model(source, quantize=base.quantize)
+        if loaded.fingerprint == base.fingerprint:
+            return loaded
+    raise UserError(
+        f"{folder} is an adapter for {base.source}, which {'has changed' if sources else 'is gone'}. To say where "
+        f"the original is now, run: scops train {folder / CONFIG} out={folder} model.source=PATH"
+    )
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
