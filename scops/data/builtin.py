@@ -1,0 +1,60 @@
+"""Data that needs no download: text that comes with Python, and a small model-written instruction set."""
+
+import ast
+import json
+import sys
+import sysconfig
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+
+from scops.data.cache import cached, key_of
+from scops.errors import UserError
+
+PREFIX = "builtin:"
+NOT_THE_LIBRARY = {"test", "tests", "idlelib", "site-packages", "dist-packages", "encodings", "pydoc_data"}
+SHORTEST_DOCSTRING = 80  # characters; shorter ones are labels rather than prose
+
+
+def locate(name: str, cache: Path) -> Path:
+    """The file behind a built-in name. Python's own text is gathered into the cache once for each interpreter."""
+    corpora = {"builtin:python-docs": _docstrings, "builtin:python": _source}
+    if name == "builtin:instructions":
+        return Path(__file__).with_name("instructions.jsonl")
+    if name not in corpora:
+        raise UserError(
+            f"There is no {name}. The built-in data sets are {', '.join(corpora)} and builtin:instructions."
+        )
+    from pydoc_data.topics import topics
+
+    file_name = f"{name.removeprefix(PREFIX)}.jsonl"
+
+    def gather(folder: Path) -> None:
+        documents = dict.fromkeys([*topics.values(), *map(corpora[name], _modules())])
+        (folder / file_name).write_text("".join(json.dumps({"text": text}) + "\n" for text in documents if text))
+
+    return cached(cache / key_of("corpus", name, sys.version, sys.base_prefix), gather) / file_name
+
+
+def _modules() -> Iterator[Path]:
+    library = Path(sysconfig.get_path("stdlib"))
+    for entry in sorted(library.iterdir()):
+        if entry.name not in NOT_THE_LIBRARY:
+            for path in sorted(entry.rglob("*.py")) if entry.is_dir() else [entry]:
+                if path.suffix == ".py" and NOT_THE_LIBRARY.isdisjoint(path.relative_to(library).parts):
+                    yield path
+
+
+def _source(module: Path) -> str:
+    with tokenize.open(module) as file:
+        return file.read()
+
+
+def _docstrings(module: Path) -> str:
+    def within(node: ast.Module | ast.ClassDef | ast.FunctionDef) -> Iterator[str]:
+        yield ast.get_docstring(node) or ""
+        for child in node.body:
+            if isinstance(child, ast.ClassDef | ast.FunctionDef):
+                yield from within(child)
+
+    return "\n\n".join(text for text in within(ast.parse(_source(module))) if len(text) >= SHORTEST_DOCSTRING)

@@ -1,0 +1,79 @@
+"""Conversations as text with target spans, through any chat template.
+
+A reply is trained in the very context in which it would be generated: the template's generation prompt for the
+messages before it. Turns share one example for as long as each prompt continues the text so far. Where a template
+rewrites earlier turns (Qwen3 drops their reasoning, Mistral moves the system prompt), a new example starts.
+"""
+
+import logging
+from typing import NamedTuple
+
+from scops.data.shapes import Conversation, Message
+from scops.errors import UserError
+from scops.text import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# Stand-ins that show what a template writes around a message.
+QUESTION, ANSWER = "ScopsProbeQuestion", "ScopsProbeAnswer"
+ASKED: Message = {"role": "user", "content": QUESTION}
+
+
+class Transcript(NamedTuple):
+    text: str
+    targets: list[tuple[int, int]]  # spans of characters
+
+
+class Transcriber:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._cue = self._after_question([ASKED], add_generation_prompt=True)
+        answered = self._after_question([ASKED, {"role": "assistant", "content": ANSWER}])
+        self._opening, found, self._closing = answered.partition(ANSWER)
+        if not found:
+            raise UserError("The chat template leaves out the assistant's text, so there is nothing to train on.")
+        self._end_of_turn = self._through_stop_token(self._closing) or self._stand_in_for_stop_token()
+
+    def __call__(self, conversation: Conversation) -> list[Transcript]:
+        transcripts: list[Transcript] = []
+        for index in conversation.replies:
+            prompt = self._tokenizer.render_chat(conversation.messages[:index], add_generation_prompt=True)
+            filler, reply = self._reply(conversation.messages[index])
+            earlier = transcripts.pop().targets if transcripts and prompt.startswith(transcripts[-1].text) else []
+            text = prompt + filler + reply
+            transcripts.append(Transcript(text, [*earlier, (len(text) - len(reply), len(text))]))
+        return transcripts
+
+    def _reply(self, message: Message) -> tuple[str, str]:
+        """What the template puts in of its own accord (an empty think block), and what the assistant says."""
+        content = message["content"]
+        if not self._opening.startswith(self._cue):
+            # The prompt says more than a finished turn does: DeepSeek-R1's opens a think block that its turns lack.
+            if message.keys() & {"reasoning_content", "tool_calls"}:
+                raise UserError("this chat template cannot show reasoning_content or tool_calls; put them in content")
+            return "", content.removeprefix(self._cue.removeprefix(self._opening)) + self._end_of_turn
+
+        turn = self._after_question([ASKED, message]).removeprefix(self._cue)
+        if turn.endswith(self._closing):
+            turn = turn.removesuffix(self._closing) + self._end_of_turn
+        elif not (turn := self._through_stop_token(turn)):  # A tool call may end with a stop token of its own.
+            raise UserError("the chat template ends this reply with no stop token")
+        filler = self._opening.removeprefix(self._cue)
+        if filler.strip() and turn.startswith(filler) and not content.startswith(filler.strip()):
+            return filler, turn.removeprefix(filler)
+        return "", turn
+
+    def _after_question(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
+        text = self._tokenizer.render_chat(messages, add_generation_prompt=add_generation_prompt)
+        return text.partition(QUESTION)[2]
+
+    def _through_stop_token(self, text: str) -> str:
+        stops = (self._tokenizer.backend.id_to_token(token) for token in self._tokenizer.stop_ids)
+        return text[: min((text.index(stop) + len(stop) for stop in stops if stop in text), default=0)]
+
+    def _stand_in_for_stop_token(self) -> str:
+        if not self._tokenizer.stop_ids:
+            raise UserError("The tokenizer has no end-of-text token, so a model tuned with it could never stop.")
+        stop = self._tokenizer.backend.id_to_token(self._tokenizer.stop_ids[0])
+        log.warning("The chat template ends a reply with no stop token: replies are trained to end with %s.", stop)
+        return stop

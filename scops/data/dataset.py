@@ -1,0 +1,162 @@
+"""Rows of one length over a corpus, and batches of them as a pure function of the seed and the step."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from scops.data.corpus import Corpus
+from scops.data.packing import pack
+from scops.text import Tokenizer
+
+
+class Batch(NamedTuple):
+    """Arrays of [rows, seq_len], in the order that `Transformer.loss` takes them."""
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    mask: np.ndarray
+    positions: np.ndarray | None = None
+    segment_ids: np.ndarray | None = None  # -1 for padding
+
+
+@dataclass(frozen=True)
+class Stats:
+    examples: int  # documents, or conversations as they are packed
+    tokens: int  # that the model reads in one pass
+    targets: int
+    dropped: int  # examples with no target, to begin with or once cut to seq_len
+    truncated: int  # examples that were cut and kept
+    fill: float  # the share of the rows that is not padding
+
+
+class Dataset(ABC):
+    chat: bool
+    rows: int
+    stats: Stats
+    fingerprint: str  # of the tokens and their layout; neither the seed nor a path enters it
+
+    def __init__(self, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
+        self._tokenizer, self.seq_len, self._seed = tokenizer, seq_len, seed
+
+    def batch(self, step: int, batch_size: int, rows: slice = slice(None)) -> Batch:
+        """The `rows` of a step's batch. Steps count from 0, and run on through epochs that are each shuffled anew."""
+        epochs, places = np.divmod(step * batch_size + np.arange(batch_size)[rows], self.rows)
+        for epoch in np.unique(epochs).tolist():
+            places[epochs == epoch] = _shuffle(self.rows, self._seed, epoch)[places[epochs == epoch]]
+        return self._gather(places.tolist(), len(places))
+
+    def batches(self, batch_size: int) -> Iterator[Batch]:
+        """Every row once, in order. The last batch is filled up with padding."""
+        for start in range(0, self.rows, batch_size):
+            yield self._gather(list(range(start, min(start + batch_size, self.rows))), batch_size)
+
+    def example(self) -> list[tuple[str, bool]]:
+        """The first example as the model meets it: spans of text, and whether each is a target."""
+        batch = self._gather([0], 1)
+        length = (batch.mask if batch.segment_ids is None else batch.segment_ids == 0).sum()
+        ids = [int(batch.tokens[0, 0]), *batch.targets[0, :length].tolist()]
+        flags = [not self.chat, *batch.mask[0, :length].tolist()]
+        spans, end, shown = [], 0, 0
+        for is_target, run in groupby(flags):
+            end += len(list(run))
+            text = self._tokenizer.decode(ids[:end])  # Decoded alone, a span could lose its leading space.
+            spans.append((text[shown:], is_target))
+            shown = len(text)
+        return spans
+
+    @abstractmethod
+    def _gather(self, rows: list[int], size: int) -> Batch:
+        """These rows, then padding up to `size`."""
+
+    def _zeros(self, size: int, dtype: type = np.int32) -> np.ndarray:
+        return np.zeros((size, self.seq_len), dtype)
+
+
+class TextDataset(Dataset):
+    """The corpus's tokens from `start` to `stop`, cut into windows. Each but the first is a target once."""
+
+    chat = False
+
+    def __init__(self, corpus: Corpus, start: int, stop: int, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
+        super().__init__(tokenizer, seq_len, seed)
+        self._tokens = corpus.tokens[start:stop]
+        targets = len(self._tokens) - 1
+        self.rows = -(-targets // seq_len)
+        self.stats = Stats(corpus.rows, targets, targets, 0, 0, targets / (self.rows * seq_len))
+        self.fingerprint = _fingerprint(corpus, [seq_len, start, stop])
+
+    def _gather(self, rows: list[int], size: int) -> Batch:
+        tokens, targets, mask = self._zeros(size), self._zeros(size), self._zeros(size, bool)
+        for slot, row in enumerate(rows):
+            window = self._tokens[row * self.seq_len : (row + 1) * self.seq_len + 1]
+            filled = slot, slice(len(window) - 1)
+            tokens[filled], targets[filled], mask[filled] = window[:-1], window[1:], True
+        return Batch(tokens, targets, mask)
+
+
+class ChatDataset(Dataset):
+    """The examples of the `chosen` conversations (a flag each), packed so that none sees another."""
+
+    chat = True
+
+    def __init__(self, corpus: Corpus, chosen: np.ndarray, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
+        super().__init__(tokenizer, seq_len, seed)
+        self._corpus = corpus
+        mine = chosen[corpus.examples["row"]]
+        examples = corpus.examples[mine]
+        starts = (np.cumsum(corpus.examples["length"]) - corpus.examples["length"])[mine]
+
+        # An example's last token is a target only, so it takes one place fewer than it has tokens.
+        places, targets = examples["length"] - 1, examples["targets"]
+        too_long = places > seq_len
+        for index in np.flatnonzero(too_long):
+            kept = np.flatnonzero(corpus.is_target[starts[index] : starts[index] + seq_len + 1])
+            places[index], targets[index] = kept.max(initial=0), len(kept)
+        usable = targets > 0
+        self._starts, self._places = starts[usable], places[usable]
+
+        layout = pack(self._places, seq_len)
+        self.rows = len(layout)
+        self._packed = np.array([example for row in layout for example in row], np.int64)
+        self._bounds = np.cumsum([0, *map(len, layout)])
+        tokens, without_reply = int(self._places.sum()), chosen.sum() - len(np.unique(examples["row"]))
+        self.stats = Stats(
+            examples=int(usable.sum()),
+            tokens=tokens,
+            targets=int(targets.sum()),
+            dropped=int(without_reply + (~usable).sum()),
+            truncated=int((too_long & usable).sum()),
+            fill=tokens / max(self.rows * seq_len, 1),
+        )
+        self.fingerprint = _fingerprint(corpus, np.concat([[seq_len], self._starts[self._packed], self._bounds]))
+
+    def _gather(self, rows: list[int], size: int) -> Batch:
+        tokens, targets, mask = self._zeros(size), self._zeros(size), self._zeros(size, bool)
+        positions, segment_ids = self._zeros(size), self._zeros(size) - 1
+        counting, corpus = np.arange(self.seq_len, dtype=np.int32), self._corpus
+        for slot, row in enumerate(rows):
+            examples, at = self._packed[self._bounds[row] : self._bounds[row + 1]], 0
+            spans = zip(self._starts[examples].tolist(), self._places[examples].tolist(), strict=True)
+            for segment, (start, length) in enumerate(spans):
+                filled, following = (slot, slice(at, at + length)), slice(start + 1, start + length + 1)
+                tokens[filled] = corpus.tokens[start : start + length]
+                targets[filled], mask[filled] = corpus.tokens[following], corpus.is_target[following]
+                positions[filled], segment_ids[filled] = counting[:length], segment
+                at += length
+        return Batch(tokens, targets, mask, positions, segment_ids)
+
+
+@lru_cache(maxsize=2)
+def _shuffle(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy keeps RandomState's stream the same for ever, unlike Generator's, so a run resumes across upgrades.
+    return np.random.RandomState([seed % 2**32, (seed >> 32) % 2**32, epoch]).permutation(rows)
+
+
+def _fingerprint(corpus: Corpus, layout: np.ndarray | list[int]) -> str:
+    return hashlib.sha256(corpus.digest.encode() + np.asarray(layout, "<i8").tobytes()).hexdigest()[:16]

@@ -1,0 +1,175 @@
+"""Rows and their line numbers, streamed from JSON, delimited text and Parquet."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple, Self
+
+from scops.data.files import DataFile
+from scops.data.shapes import RowShapes, normal_name
+from scops.errors import UserError
+
+Rows = Iterator[tuple[int, Any]]
+
+LONGEST_ROW = 64 << 20  # characters
+BLOCK = 1 << 20
+DELIMITERS = ",;\t|"
+TITLE_LINES = 20  # how far down a header may stand
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # `cat` leaves the byte-order marks of the files that it joins
+ARRAY_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from)"\s*:[^\n]*\][ \t]*(\n|$)')
+
+
+class Spelled(float):
+    """A number that stays as it was written where text is expected: 1.50, not 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+DECODER = json.JSONDecoder(parse_float=Spelled, strict=False)
+
+
+def json_rows(file: DataFile, shapes: RowShapes) -> Rows:
+    """JSON Lines, an array, or objects one after another, on any number of lines each."""
+    with file.open_text() as stream:
+        cursor = _JsonCursor(file, stream)
+        in_array = cursor.peek() == "[" and not ARRAY_OF_MESSAGES.match(cursor.text, cursor.at)
+        cursor.at += in_array
+        while character := cursor.peek():
+            if in_array and character == "]":
+                in_array = False
+                cursor.at += 1
+            else:
+                line = cursor.line()
+                yield from ((line, row) for row in _unwrapped(cursor.value(), shapes))
+        if in_array:
+            raise UserError(f"{file.path}:{cursor.line()}: the array is never closed. Is the file cut short?")
+
+
+def _unwrapped(value: Any, shapes: RowShapes) -> list[Any]:
+    """The rows of `{"data": [...]}`; anything else is a row itself."""
+    if isinstance(value, dict) and not shapes.match([normal_name(name) for name in value]):
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if len(lists) == 1 and shapes.match([normal_name(name) for name in lists[0][0] if name != "content"]):
+            return lists[0]
+    return [value]
+
+
+class _JsonCursor:
+    """A window that slides over the text, so that an array need not fit in memory."""
+
+    def __init__(self, file: DataFile, stream: IO[str]) -> None:
+        self.file, self.stream = file, stream
+        self.text, self.at = "", 0
+        self._line, self._counted = 1, 0
+
+    def line(self) -> int:
+        self._line += self.text.count("\n", self._counted, self.at)
+        self._counted = self.at
+        return self._line
+
+    def peek(self) -> str:
+        """The first character of the next value, or nothing at the end."""
+        while True:
+            self.at = BETWEEN_ROWS.match(self.text, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, self.at = DECODER.raw_decode(self.text, self.at)
+                return value
+            except json.JSONDecodeError as error:
+                cut_by_window = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                problem = f"not valid JSON: {error.msg.removesuffix(' at')}"
+                if cut_by_window and len(self.text) - self.at > LONGEST_ROW:
+                    problem = f"the row is longer than the limit of {LONGEST_ROW:,} characters"
+                elif cut_by_window and self._read_more():
+                    continue
+            except RecursionError:
+                problem = "the row is nested too deeply"
+            except ValueError:
+                problem = "the row holds a number with too many digits"
+            raise UserError(f"{self.file.path}:{self.line()}: {problem}.")
+
+    def _read_more(self) -> bool:
+        self.line()
+        more = self.stream.read(max(BLOCK, len(self.text) - self.at))
+        self.text, self.at, self._counted = self.text[self.at :] + more, 0, 0
+        return bool(more)
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    padded: bool  # typed with a space after each delimiter
+    names: list[str]
+
+
+def find_header(preview: str, shapes: RowShapes) -> Header | None:
+    """The first line that some delimiter splits into known names. What stands above it is a title."""
+    for number, line in enumerate(itertools.islice(io.StringIO(preview, newline=None), TITLE_LINES), 1):
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
+            if shapes.match(names := [normal_name(cell) for cell in cells]):
+                return Header(number, delimiter, f"{delimiter} " in line, names)
+    return None
+
+
+def table_rows(file: DataFile, shapes: RowShapes) -> Rows:
+    preview = file.preview()
+    if not preview.strip():
+        return
+    if not (header := find_header(preview, shapes)):
+        names = re.split(f"[{DELIMITERS}]", preview.strip().splitlines()[0])
+        raise UserError(f"{file.path}:1: no header in the first {TITLE_LINES} lines: {shapes.mismatch(names)}")
+    for name in (shapes.match(header.names) or {}).values():
+        if header.names.count(name) > 1:
+            raise UserError(f"{file.path}:{header.line}: two columns are named {name!r}.")
+
+    csv.field_size_limit(LONGEST_ROW)
+    with file.open_text() as stream:
+        body = itertools.islice(stream, header.line, None)
+        reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+        line = header.line + 1
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells[len(header.names) :]):
+                    raise csv.Error(f"{len(cells)} cells under a header of {len(header.names)}")
+                repeats_header = [normal_name(cell[:100]) for cell in cells] == header.names
+                if any(cell.strip() for cell in cells) and not repeats_header:
+                    yield line, dict(zip(header.names, cells, strict=False))
+                line = header.line + reader.line_num + 1
+        except csv.Error as error:
+            advice = "Put a cell that holds a delimiter or a quote in quotes, and double the quotes inside it"
+            raise UserError(f"{file.path}:{line}: {error}. {advice}.") from error
+
+
+def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
+    """A row's number stands for its line."""
+    import pyarrow
+    import pyarrow.parquet
+
+    with file.open() as stream:
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
+            columns = {normal_name(name): name for name in table.schema_arrow.names}
+            if not (match := shapes.match(columns)):
+                raise UserError(f"{file.path}: {shapes.mismatch(columns)}")
+            # A corpus's other columns may be large, and are not worth turning into Python objects.
+            wanted = [columns[match["text"]]] if "text" in match else None
+            batches = table.iter_batches(batch_size=256, columns=wanted)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        except pyarrow.ArrowException as error:
+            raise UserError(f"{file.path} is not a whole Parquet file: {error}") from error
