@@ -1,0 +1,54 @@
+"""Finding where a step went non-finite."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+
+from pallas_ops.dispatch import quiet
+from scops.data import Batch
+from scops.training.step import Step, Variables
+
+
+def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: Batch) -> str:
+    """In words: the first layer's output in the forward pass, or else the first gradient in the backward pass."""
+    layers: list[str] = []  # in the order in which they finish
+
+    @jax.jit
+    def forward(variables: Variables, part: Batch) -> list[jax.Array]:
+        flags = []
+
+        def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            output = call(*args, **kwargs)
+            if context.method_name in ("__call__", "lookup", "loss"):
+                layers.append("/".join(context.module.path) or "the loss")
+                flags.append(_is_finite(output))
+            return output
+
+        with nn.intercept_methods(watch):
+            step.model.clone(remat="none").apply(variables, *part, method="loss")
+        return flags
+
+    @jax.jit
+    def backward(weights: Variables, frozen: Variables, batch: Batch) -> Variables:
+        (grads,) = step.gradients(weights, frozen, batch)[1].values()
+        return jax.tree.map(lambda grad: jnp.isfinite(jnp.square(grad).sum()), grads)
+
+    with quiet():
+        for first_row in range(step.accumulation):
+            part = Batch(*(rows if rows is None else rows[first_row :: step.accumulation] for rows in batch))
+            for index, is_finite in enumerate(jax.device_get(forward(weights | frozen, part))):
+                if not is_finite:
+                    return f"the output of {layers[index]}"
+        flags = flatten_dict(jax.device_get(backward(weights, frozen, batch)))
+    broken = {"/".join(path[:-1]) for path, is_finite in flags.items() if not is_finite}
+    return next(
+        (f"the gradient of {name}" for name in [*layers[::-1], *broken] if name in broken), "the gradient's norm"
+    )
+
+
+def _is_finite(tree: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

@@ -1,0 +1,151 @@
+"""From a config to the model, the data and the step that it stands for."""
+
+import logging
+import math
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from model import ModelConfig, Transformer
+from pallas_ops import QuantizedWeight
+from scops.config import Config
+from scops.data import Batch, Dataset, open_dataset, train_tokenizer
+from scops.errors import UserError
+from scops.formats import LoadedModel, load_model, load_tokenizer, resolve_dtype
+from scops.formats.run import Base, RunRecord
+from scops.text import Tokenizer
+from scops.training.chat_tokens import warn_of_untrained_chat_tokens
+from scops.training.optimizer import learning_rate, make_optimizer
+from scops.training.placement import placed
+from scops.training.step import Step, TrainState, Variables
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    record: RunRecord
+    tokenizer: Tokenizer
+    train: Dataset
+    valid: Dataset | None
+    steps: int
+    step: Step
+    frozen: Variables
+    inherited: Variables  # the source's weights that will train; empty when they start at random
+
+    @cached_property
+    def state_shapes(self) -> TrainState:
+        return placed(jax.eval_shape(self._initial_state, self.inherited, jnp.uint32(0)))
+
+    @cached_property
+    def batch_shapes(self) -> Batch:
+        return placed(self.batch(1))
+
+    def initial_state(self) -> TrainState:
+        """Made on the device, where it will stay. This uses up `inherited`."""
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
+        create = jax.jit(self._initial_state, donate_argnums=0, out_shardings=shardings)
+        return create(self.inherited, jnp.uint32(self.config.seed))
+
+    def batch(self, step: int) -> Batch:
+        """The rows of a step. Steps count from 1."""
+        return self.train.batch(step - 1, self.config.train.batch_size)
+
+    def _initial_state(self, inherited: Variables, seed: jax.Array) -> TrainState:
+        collection = "lora" if self.config.lora else "params"
+        weights = inherited or {collection: self.step.model.initial_variables(jax.random.key(seed))[collection]}
+        return self.step.initial_state(jax.tree.map(lambda weight: weight.astype(jnp.float32), weights))
+
+
+def prepare(config: Config, own_tokenizer: Tokenizer | None = None) -> Job:
+    """`own_tokenizer` is the one that a resumed run saved, which spares training it again."""
+    dtype = resolve_dtype(config.train.dtype)
+    source = _load_source(config, dtype)
+    tokenizer = _choose_tokenizer(config, source, own_tokenizer)
+    shape = _model_shape(config, source, tokenizer)
+    train, valid = open_dataset(config.data, tokenizer, seed=config.seed)
+    if train.chat:
+        tokenizer = tokenizer.for_chat()
+    if train.chat and source and config.lora:
+        warn_of_untrained_chat_tokens(source, tokenizer, train)
+
+    steps = config.train.steps or DEFAULT_STEPS
+    if config.train.epochs:
+        steps = math.ceil(config.train.epochs * train.rows / config.train.batch_size)
+    if config.optimizer.warmup_steps > steps:
+        logger.warning("The run ends after %d steps, before optimizer.warmup_steps brings it to optimizer.lr.", steps)
+    schedule = learning_rate(config.optimizer, steps)
+    model = Transformer(shape, dtype, config.model.kernels, config.lora)
+    optimizer = make_optimizer(config.optimizer, schedule)
+    step = Step(model, optimizer, schedule, config.optimizer.clip_norm, config.train.accumulation)
+
+    base = _base(config, source) if source else None
+    order = config.seed, config.train.batch_size, config.data.seq_len
+    record = RunRecord(shape, config.lora, base, train.fingerprint, *order)
+    return Job(config, record, tokenizer, train, valid, steps, step, *_split_source(config, source))
+
+
+def _load_source(config: Config, dtype: DTypeLike) -> LoadedModel | None:
+    if config.model.source is None:
+        return None
+    source = load_model(
+        config.model.source, dtype=dtype if config.lora else jnp.float32, quantize=config.model.quantize
+    )
+    if source.lora and source.lora != config.lora:
+        raise UserError(
+            f"{config.model.source} holds an adapter, {source.lora}. Give the same lora settings to train that "
+            "adapter further, or merge it first with `scops export`."
+        )
+    return source
+
+
+def _choose_tokenizer(config: Config, source: LoadedModel | None, own: Tokenizer | None) -> Tokenizer:
+    if config.model.tokenizer is not None:
+        return load_tokenizer(config.model.tokenizer)
+    if source is None:
+        assert config.model.vocab_size is not None
+        return own or train_tokenizer(config.data, config.model.vocab_size)
+    if source.tokenizer is None:
+        raise UserError(f"{config.model.source} has no tokenizer; name one with model.tokenizer")
+    return source.tokenizer
+
+
+def _model_shape(config: Config, source: LoadedModel | None, tokenizer: Tokenizer) -> ModelConfig:
+    length = config.data.seq_len
+    shape = source.config if source else config.model.new_model(vocab_size=tokenizer.vocab_size, max_length=length)
+    if tokenizer.vocab_size > shape.vocab_size:  # JAX would clamp the ids past the end without a word.
+        raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {shape.vocab_size}")
+    if length > shape.max_length:
+        logger.warning("data.seq_len (%d) is past the model's own length (%d).", length, shape.max_length)
+    return shape
+
+
+def _split_source(config: Config, source: LoadedModel | None) -> tuple[Variables, Variables]:
+    """The source's variables that stay frozen, and those that train."""
+    if source is None:
+        return {}, {}
+    if config.lora:
+        return {"params": source.params}, {"lora": source.lora_params} if source.lora else {}
+
+    def is_packed(weight: Any) -> bool:
+        return isinstance(weight, QuantizedWeight)
+
+    if any(map(is_packed, jax.tree.leaves(source.params, is_packed))):
+        logger.warning("Training every weight unpacks %s to float32; with lora it would stay packed.", source.source)
+    dense = jax.tree.map(lambda w: w.dequantize(jnp.float32) if is_packed(w) else w, source.params, is_leaf=is_packed)
+    return {}, {"params": dense}
+
+
+def _base(config: Config, source: LoadedModel) -> Base:
+    is_local = Path(source.source).is_absolute()
+    relative = os.path.relpath(source.source, Path(config.out).expanduser().resolve()) if is_local else None
+    return Base(source.source, source.fingerprint, config.model.quantize, relative)

@@ -1,0 +1,188 @@
+"""The training loop. The host stays one step ahead of the device, which waits only to validate or to save."""
+
+import contextlib
+import itertools
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from scops.config import Config
+from scops.data import Batch
+from scops.errors import UserError
+from scops.training.diagnosis import first_non_finite
+from scops.training.folder import RunFolder
+from scops.training.job import Job, prepare
+from scops.training.memory import CompiledStep, compile_step, compiler_options, explaining_exhaustion, require_room
+from scops.training.placement import device, send
+from scops.training.preview import summary
+from scops.training.progress import Line, Speedometer, peak_memory, showing_progress
+from scops.training.saving import Saver, last_good, require_disk_space, restore
+from scops.training.step import Metrics, TrainState
+
+logger = logging.getLogger(__name__)
+
+PATIENCE = 10  # non-finite steps in a row that end a run
+
+
+def train(config: Config) -> Path:
+    """Train to the config's last step, resuming if its folder holds this run. Returns the folder.
+
+    On SIGTERM or Ctrl-C it saves, then raises `SystemExit` with the status that the signal would have given.
+    """
+    folder = RunFolder(Path(config.out).expanduser())
+    with folder.claimed():
+        with explaining_exhaustion():
+            job = prepare(config, folder.saved_tokenizer())
+        folder.require_same_run(job)
+        checkpoint = folder.checkpoints.latest()
+        start = checkpoint.step if checkpoint else 0
+        if start > job.steps:
+            raise UserError(f"{folder.path} is at step {start}, past the {job.steps} asked for; choose another out=")
+        folder.checkpoints.prune(config.checkpoint.keep)
+        if start == job.steps:
+            folder.begin(job, start)
+            logger.info("%s has finished its %d steps. To go on, raise train.steps.", folder.path, start)
+            return folder.path
+
+        require_disk_space(job, folder, start)
+        if jax.device_count() > 1:
+            logger.warning("Training on %s alone, of %d devices.", device(), jax.device_count())
+        with explaining_exhaustion(job):
+            compiled = compile_step(job)
+        require_room(job, compiled.need)
+        logger.info("%s", summary(job, compiled))
+        if folder.has_progress:
+            logger.info("%s", f"Resuming from step {start}." if start else "No checkpoint is sound: starting again.")
+        folder.begin(job, start)
+        with explaining_exhaustion(job, compiled.need):
+            state = restore(job, checkpoint) if checkpoint else job.initial_state()
+            _Loop(job, compiled, folder, state, checkpoint.progress["tokens"] if checkpoint else 0).run(start)
+    logger.info("Saved %s.", folder.path)
+    return folder.path
+
+
+class _InFlight(NamedTuple):
+    """A step that the device has been given."""
+
+    step: int
+    batch: Batch
+    metrics: Metrics
+
+
+class _Loop:
+    def __init__(self, job: Job, compiled: CompiledStep, folder: RunFolder, state: TrainState, tokens: int) -> None:
+        self.job, self.compiled, self.folder = job, compiled, folder
+        self.state, self.tokens = jax.block_until_ready(state), tokens
+        self.saver = Saver(folder, job.config.checkpoint.keep)
+        self.summed_loss = jax.jit(job.step.summed_loss, compiler_options=compiler_options(job))
+        self.speed = Speedometer()
+
+    def run(self, start: int) -> None:
+        job, last = self.job, None
+        with _deferring_signals() as signals, contextlib.closing(self.saver), showing_progress(job, start) as show:
+            for step, batch, on_device in self._batches(start):
+                self.state, metrics = self.compiled.run(self.state, job.frozen, on_device)
+                if last:  # Only now wait for the step before: the device has this one to go on with.
+                    self._report(last, show)
+                last, stopping = _InFlight(step, batch, metrics), bool(signals)
+                jax.copy_to_host_async(metrics)
+
+                saving = stopping or self._is_due(step, job.config.checkpoint.every)
+                if saving or self._validates(step):
+                    self._report(last, show)
+                    last = None
+                # Weights that give non-finite values must not push the last good checkpoint out.
+                if saving and (stopping or step == job.steps or not metrics.failures):
+                    with self.speed.paused():
+                        self.saver.save(step, self.state, self.tokens)
+                if stopping:
+                    break
+        if step < job.steps:
+            logger.warning("Stopped at step %d, and saved. The same command resumes.", step)
+            raise SystemExit(128 + signals[0])
+
+    def _batches(self, start: int) -> Iterator[tuple[int, Batch, Batch]]:
+        """Each is already on its way to the device while the one before it is used."""
+        made = ((step, batch := self.job.batch(step), send(batch)) for step in range(start + 1, self.job.steps + 2))
+        return (current for current, _ in itertools.pairwise(made))
+
+    def _report(self, done: _InFlight, show: Callable[[int, Line | None], None]) -> None:
+        step, batch, metrics = done.step, done.batch, jax.device_get(done.metrics)
+        tokens = batch.tokens.size if batch.segment_ids is None else int((batch.segment_ids >= 0).sum())
+        self.tokens += tokens
+        self.speed.count(tokens)
+        self.saver.poll()
+
+        line = None
+        if step == 1 or metrics.skipped or self._is_due(step, self.job.config.train.log_every) or self._validates(step):
+            line = {"step": step, "loss": float(metrics.loss), "grad_norm": float(metrics.grad_norm)}
+            line |= {"lr": float(metrics.lr), "tokens": self.tokens, "tokens_per_second": self.speed.read()}
+            line |= {"peak_memory_bytes": peak_memory()} | ({"skipped": True} if metrics.skipped else {})
+            if self.job.step.scales_loss:
+                line["loss_scale"] = float(metrics.loss_scale)
+            if self._validates(step):
+                with self.speed.paused():
+                    line["valid_loss"] = self._valid_loss()
+            try:
+                self.folder.log(line)
+            except OSError as error:
+                self.saver.wait()
+                raise UserError(f"Logging step {step} failed: {error}\n{last_good(self.folder)}") from None
+        show(step, line)
+        if metrics.failures:
+            self._on_non_finite(step, batch, int(metrics.failures))
+
+    def _on_non_finite(self, step: int, batch: Batch, failures: int) -> None:
+        logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
+        if failures < (PATIENCE if step < self.job.steps else min(2, step)):  # Nor may a run end well in a streak.
+            return
+        self.saver.wait()
+        culprit = first_non_finite(self.compiled.step, self.state.weights, self.job.frozen, batch)
+        remedy = "train.dtype=bfloat16" if self.job.step.scales_loss else "a lower optimizer.lr"
+        raise UserError(
+            f"Stopped at step {step}, after {failures} non-finite step(s) in a row. The first value to go non-finite "
+            f"is {culprit}. Try {remedy}.\n{last_good(self.folder)}"
+        )
+
+    def _valid_loss(self) -> float:
+        """The mean over the targets of the same first rows each time, however the step's batch is split."""
+        job, total, targets = self.job, jnp.float32(0), 0
+        assert job.valid is not None
+        settings = job.config.train
+        parts = job.valid.batches(settings.batch_size // settings.accumulation)
+        for part in itertools.islice(parts, settings.valid_batches * settings.accumulation):
+            total += self.summed_loss(self.state.weights, job.frozen, send(part))
+            targets += int(part.mask.sum())
+        return float(total) / targets
+
+    def _validates(self, step: int) -> bool:
+        settings = self.job.config.train
+        return self.job.valid is not None and settings.valid_batches > 0 and self._is_due(step, settings.valid_every)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self.job.steps
+
+
+@contextlib.contextmanager
+def _deferring_signals() -> Iterator[list[int]]:
+    """Collect SIGTERM and SIGINT in a list instead of dying of them. A second Ctrl-C is not put off."""
+    received: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    is_main = threading.current_thread() is threading.main_thread()  # Python lets no other thread set a handler.
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

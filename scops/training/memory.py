@@ -1,0 +1,146 @@
+"""Compiling the step so that it fits: the choice of recomputation, and what to say when nothing does."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from model.transformer import REMAT_LEVELS
+from pallas_ops.dispatch import quiet
+from scops.errors import UserError
+from scops.training.job import Job
+from scops.training.placement import device, nbytes, placed
+from scops.training.step import Step
+
+logger = logging.getLogger(__name__)
+
+HEADROOM = 0.95  # `auto` leaves the rest for the next batch, validation and gaps between allocations.
+FEW_LAYERS = 4  # Up to here, a compile costs too little to be worth foreseeing.
+
+
+@dataclass(frozen=True)
+class CompiledStep:
+    step: Step
+    run: jax.stages.Compiled
+    need: int  # bytes on the device while it runs, its arguments included
+
+
+def compile_step(job: Job) -> CompiledStep:
+    """At the level of recomputation that was asked for; for `auto`, at the first that fits, or else the last."""
+    *lighter, last = REMAT_LEVELS if job.config.train.remat == "auto" else [job.config.train.remat]
+    budget, resident = HEADROOM * room(), nbytes((job.state_shapes, job.frozen))
+    for level in lighter:
+        if resident + _least_saved(job, level) > budget:
+            continue
+        try:
+            if (compiled := _compile(job, level)).need <= budget:
+                return compiled
+        except jax.errors.JaxRuntimeError as error:  # XLA tries kernels on real buffers while it compiles.
+            if not _is_out_of_memory(error):
+                raise
+    return _compile(job, last)
+
+
+def require_room(job: Job, need: int) -> None:
+    if need > room():
+        raise UserError(shortage(job, need))
+
+
+def shortage(job: Job, need: int) -> str:
+    """The need, the room, and what to change."""
+    config, resident = job.config, nbytes((job.state_shapes, job.frozen))
+    train, remedies = config.train, []
+    if resident < room():
+        if train.accumulation < train.batch_size:
+            finer = next(n for n in range(train.accumulation + 1, train.batch_size + 1) if train.batch_size % n == 0)
+            remedies.append(f"train.accumulation={finer} or more, which gives the same result")
+        if train.remat not in ("auto", REMAT_LEVELS[-1]):
+            remedies.append("train.remat=auto")
+        remedies.append("a shorter data.seq_len")
+    if config.lora is None:
+        remedies.append("lora={}, to train only an adapter" if config.model.source else "a smaller model")
+    else:
+        remedies.append("a quantized base (a GGUF, or model.quantize=q4_k_m) or a smaller one")
+    return (
+        f"Out of memory: a step needs {in_units(need)} or more, of which {in_units(resident)} are weights and "
+        f"optimizer state, and this process has {in_units(room())} on the {device().device_kind}. "
+        f"Try {'; or '.join(remedies)}."
+    )
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(job: Job | None = None, need: int = 0) -> Iterator[None]:
+    """Turn the allocator's own failure into advice. Without a job, it is the model's load that is watched."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        advice = (
+            shortage(job, need or nbytes((job.state_shapes, job.frozen)))
+            if job
+            else f"Out of memory: the model alone does not fit in the {in_units(room())} that this process has on the "
+            f"{device().device_kind}. Try lora={{}} with model.quantize=q4_k_m, or a smaller model."
+        )
+        raise UserError(f"{advice} Is another program using the device? ({str(error).splitlines()[0]})") from None
+
+
+def room() -> int:
+    """The bytes that this process may use on its device."""
+    if limit := (device().memory_stats() or {}).get("bytes_limit"):
+        return limit
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):  # A container may have less.
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return physical
+
+
+def in_units(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def _compile(job: Job, level: str) -> CompiledStep:
+    step = dataclasses.replace(job.step, model=job.step.model.clone(remat=level))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, job.state_shapes)
+    jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=(shardings, None))
+    run = jitted.lower(job.state_shapes, placed(job.frozen), job.batch_shapes).compile(compiler_options(job))
+    sizes: Any = run.memory_analysis()
+    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return CompiledStep(step, run, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + outputs)
+
+
+def compiler_options(job: Job) -> dict[str, Any]:
+    return {"xla_gpu_deterministic_ops": True} if job.config.train.deterministic else {}
+
+
+def _least_saved(job: Job, level: str) -> float:
+    """A low guess at what the layers keep for the backward pass, from traces of one layer and of two."""
+    model = job.step.model
+    if model.config.layers <= FEW_LAYERS:
+        return 0
+    rows = job.config.train.batch_size // job.step.accumulation
+    part = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), job.batch_shapes)
+
+    def saved(layers: int) -> int:
+        short = model.clone(config=dataclasses.replace(model.config, layers=layers), remat=level)
+        loss = dataclasses.replace(job.step, model=short).summed_loss
+        with quiet():
+            residuals = jax.eval_shape(
+                lambda weights, *rest: jax.vjp(lambda weights: loss(weights, *rest), weights)[1],
+                *(job.state_shapes.weights, job.frozen, part),
+            )
+        of_weights = {leaf.shape for leaf in jax.tree.leaves((job.state_shapes.weights, job.frozen))}
+        return nbytes([leaf for leaf in jax.tree.leaves(residuals) if leaf.shape not in of_weights])
+
+    # XLA recomputes cheap elementwise residuals inside its fusions, so it keeps only a part of those that JAX names.
+    return (saved(2) - saved(1)) * model.config.layers / 3
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)

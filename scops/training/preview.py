@@ -1,0 +1,69 @@
+"""What a run would do, without doing it."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from rich.console import Console
+from rich.text import Text
+
+from scops.config import Config
+from scops.data import Dataset
+from scops.training.folder import RunFolder
+from scops.training.job import Job, prepare
+from scops.training.memory import CompiledStep, compile_step, explaining_exhaustion, in_units, require_room, room
+from scops.training.placement import device, nbytes
+
+EXAMPLE_CHARACTERS = 4000
+
+
+def dry_run(config: Config) -> None:
+    """Print an example, the data's counts and the step's memory. The run folder is read, but never written."""
+    console, folder = (
+        Console(soft_wrap=True, markup=False, highlight=False, emoji=False),
+        RunFolder(Path(config.out).expanduser()),
+    )
+    folder.require_free_or_run()
+    with explaining_exhaustion():
+        job = prepare(config, folder.saved_tokenizer())
+    console.print("The first example, with its targets between ⟦ and ⟧:\n", _example(job.train), "", sep="\n")
+    for name, data in ("Training", job.train), ("Validation", job.valid):
+        console.print(f"{name} data: {'none' if data is None else _counts(data)}.")
+    with explaining_exhaustion(job):
+        compiled = compile_step(job)
+    console.print(summary(job, compiled))
+    require_room(job, compiled.need)
+    folder.require_same_run(job)
+
+
+def summary(job: Job, compiled: CompiledStep) -> str:
+    config, state, model = job.config, job.state_shapes, compiled.step.model
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
+    epochs = job.steps * config.train.batch_size / job.train.rows
+    parts = {"trained weights": nbytes(state.weights), "frozen weights": nbytes(job.frozen)}
+    parts["optimizer"] = nbytes(state.moments)
+    parts["gradients and activations"] = max(compiled.need - sum(parts.values()), 0)
+    return (
+        f"Training {parameters:,} parameters in {jnp.dtype(model.dtype)}: {job.steps:,} steps of "
+        f"{config.train.batch_size} rows of {config.data.seq_len} tokens, {epochs:,.2f} epochs.\n"
+        f"Memory with remat {model.remat}: {in_units(compiled.need)} of {in_units(room())} on the "
+        f"{device().device_kind} ({', '.join(f'{name} {in_units(size)}' for name, size in parts.items() if size)})."
+    )
+
+
+def _example(data: Dataset) -> Text:
+    """Targets are marked as well as coloured, so that they show in a pipe too."""
+    text = Text()
+    for span, is_target in data.example():
+        shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in span[:EXAMPLE_CHARACTERS])
+        shown += "…" * (len(span) > EXAMPLE_CHARACTERS)
+        text.append(f"⟦{shown}⟧" if is_target else shown, style="bold green" if is_target else "dim")
+    return text
+
+
+def _counts(data: Dataset) -> str:
+    stats = data.stats
+    return (
+        f"{stats.examples:,} examples, {stats.tokens:,} tokens, {stats.targets:,} targets; {stats.dropped:,} dropped, "
+        f"{stats.truncated:,} truncated; {data.rows:,} rows, {stats.fill:.1%} full"
+    )

@@ -1,0 +1,78 @@
+"""Showing a run: a bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import datetime
+import logging
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from scops.training.job import Job
+from scops.training.memory import in_units
+from scops.training.placement import device
+
+logger = logging.getLogger(__name__)
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+Line = Mapping[str, float]
+
+
+class Speedometer:
+    """Tokens a second since the last reading, with the clock stopped for validation and saving."""
+
+    def __init__(self) -> None:
+        self._since, self._tokens = time.perf_counter(), 0
+
+    def count(self, tokens: int) -> None:
+        self._tokens += tokens
+
+    def read(self) -> float:
+        now = time.perf_counter()
+        rate, self._since, self._tokens = self._tokens / (now - self._since), now, 0
+        return rate
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+
+def peak_memory() -> int:
+    """The most bytes ever in use on the device; on a CPU, the process's peak resident size."""
+    if peak := (device().memory_stats() or {}).get("peak_bytes_in_use"):
+        return peak
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextlib.contextmanager
+def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | None], None]]:
+    """Yields a function to call with each finished step, and its line of metrics if it has one."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.completed}/{task.total}"), BarColumn(bar_width=None), TextColumn("{task.description}")
+    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=job.steps, completed=start)
+
+        def show(step: int, line: Line | None) -> None:
+            bar.update(task, completed=step, description=line and _describe(job, line))
+            if line and (not console.is_terminal or "valid_loss" in line):
+                valid = f"  valid loss {line['valid_loss']:.4f}" if "valid_loss" in line else ""
+                logger.info("step %d/%d  %s%s", step, job.steps, _describe(job, line), valid)
+
+        yield show
+
+
+def _describe(job: Job, line: Line) -> str:
+    rate, model = line["tokens_per_second"], job.step.model
+    tflops = rate * model.config.flops_per_token(job.config.data.seq_len, frozen=bool(model.lora)) / 1e12
+    peak = next((peak for name, peak in PEAK_TFLOPS.items() if name in device().device_kind), None)
+    usage = f"{tflops / peak:.0%} MFU" if peak else f"{tflops:.3g} TFLOP/s"
+    left = datetime.timedelta(seconds=math.ceil((job.steps - line["step"]) * line["tokens"] / line["step"] / rate))
+    return f"loss {line['loss']:.4f}  {rate:,.0f} tok/s  {usage}  {in_units(line['peak_memory_bytes'])}  {left} left"

@@ -1,0 +1,92 @@
+"""Saving the train state in the background, and bringing it back."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from scops.errors import UserError
+from scops.formats.checkpoints import Checkpoint, flush
+from scops.formats.run import METRICS
+from scops.training.folder import RunFolder
+from scops.training.job import Job
+from scops.training.memory import in_units
+from scops.training.placement import nbytes
+from scops.training.step import Health, TrainState
+
+
+class Saver:
+    """Writes one checkpoint at a time. Old ones go only after the new one is whole."""
+
+    def __init__(self, folder: RunFolder, keep: int) -> None:
+        self._folder, self._store, self._keep = folder, folder.checkpoints, keep
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._saving: Future[None] | None = None
+
+    def save(self, step: int, state: TrainState, tokens: int) -> None:
+        """Returns once the state is copied to the host, so that the next step may overwrite it."""
+        self.wait()
+        with self._explaining_failure(step):
+            finish = self._store.start_saving(step, _trees(state), {"tokens": tokens})
+        self._saving = self._thread.submit(self._finish, step, finish)
+
+    def poll(self) -> None:
+        """Raise if the save in the background has failed."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def _finish(self, step: int, finish: Callable[[], None]) -> None:
+        with self._explaining_failure(step):
+            flush([self._folder.path / METRICS])  # No step that a checkpoint covers is ever logged again.
+            finish()
+        self._store.prune(self._keep)
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # tensorstore reports a full disk as a ValueError, orbax as a RuntimeError.
+            self._store.prune(self._keep)
+            raise UserError(f"Saving step {step} failed: {str(error)[:300]}\n{last_good(self._folder)}") from error
+
+
+def last_good(folder: RunFolder) -> str:
+    if saved := folder.checkpoints.all():
+        return f"The last good checkpoint is {saved[-1].path}; the same command resumes from it."
+    return "No checkpoint has been saved."
+
+
+def restore(job: Job, checkpoint: Checkpoint) -> TrainState:
+    shapes = _trees(job.state_shapes)
+    for weight in jax.tree.leaves(job.inherited):  # The checkpoint's take their place, and need their room.
+        weight.delete()
+    trees = checkpoint.restore(shapes)
+    return TrainState(trees["weights"], trees["optimizer"]["moments"], Health(**trees["optimizer"]["health"]))
+
+
+def require_disk_space(job: Job, folder: RunFolder, step: int) -> None:
+    """Room for the checkpoints that will be kept, and for one more while it is written."""
+    settings, size = job.config.checkpoint, nbytes(job.state_shapes)
+    saves = (job.steps - 1) // settings.every - step // settings.every + 1
+    more = max(min(saves, settings.keep + 1 - len(folder.checkpoints.all())), 1)
+    if (free := shutil.disk_usage(folder.path).free) < more * size:
+        raise UserError(
+            f"The disk under {folder.path} has {in_units(free)} free, but this run needs room for {more} more "
+            f"checkpoint(s) of {in_units(size)}. Free some space, lower checkpoint.keep, or choose another out=."
+        )
+
+
+def _trees(state: TrainState) -> dict[str, Any]:
+    return {"weights": state.weights, "optimizer": {"moments": state.moments, "health": state.health._asdict()}}
