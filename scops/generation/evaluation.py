@@ -1,0 +1,54 @@
+"""How well a model predicts given text."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from model import Transformer
+from scops.data import Batch
+from scops.errors import UserError
+from scops.generation.engine import bucket
+
+SHORTEST_WINDOW = 128
+
+
+class Score(NamedTuple):
+    tokens: int
+    nll: float  # the mean, in nats
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(self.nll) if self.nll < 709 else math.inf
+
+
+def evaluate(model: Transformer, variables: Mapping[str, Any], batches: Iterable[Batch]) -> Score:
+    """The mean loss over the batches' targets."""
+    sums, tokens, vocab_size = [], 0, model.config.vocab_size
+    for batch in batches:
+        if (largest := max(batch.tokens.max(), batch.targets.max())) >= vocab_size:
+            raise UserError(f"the token id {largest} is outside the model's vocabulary of {vocab_size}")
+        if batch.mask.any():
+            sums.append(_loss(model, variables, _trimmed(batch)))
+            tokens += int(batch.mask.sum())
+            jax.block_until_ready(sums[-2:-1])  # Stay one batch ahead of the device, not a whole file.
+    if not tokens:
+        raise UserError("there is nothing to score: a text needs two tokens, and a conversation a reply")
+    total = np.sum(jax.device_get(sums), dtype=np.float64)
+    if not np.isfinite(total):
+        raise UserError("the model's loss is not finite: check its weights, or, in float16, try bfloat16")
+    return Score(tokens, float(total / tokens))
+
+
+def _trimmed(batch: Batch) -> Batch:
+    """Attention is causal, so nothing after the last target matters: a short text need not pay for a whole window."""
+    length = bucket(int(batch.mask.nonzero()[1].max()) + 1, SHORTEST_WINDOW)
+    return jax.tree.map(lambda rows: rows[:, :length], batch)
+
+
+@partial(jax.jit, static_argnames="model")
+def _loss(model: Transformer, variables: Any, batch: Batch) -> Any:
+    return model.apply(variables, *batch, method="loss")

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from scops.errors import UserError
+from scops.generation.prompt_file import read_prompts
+
+QUESTION = {"role": "user", "content": "Why?"}
+
+
+def read(folder, text, name="prompts.txt", encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return list(read_prompts(folder / name).values())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_lines_read_alike_however_they_were_saved(tmp_path, encoding, end):
+    lines = ["[INST] café ", "{x}\u2028y", "[INST] café "]
+    assert read(tmp_path, (end * 2).join(lines) + end, encoding=encoding) == lines
+
+
+@pytest.mark.parametrize("layout", [json.dumps, lambda rows: "\n".join(map(json.dumps, rows))])
+def test_json_rows_are_texts_or_conversations(tmp_path, layout):
+    rows = [
+        {"Prompt": "a\nb", "id": 1},
+        "c",
+        {"text": 7},
+        {"messages": [QUESTION]},
+        {"question": "Why?", "answer": "So."},
+    ]
+    assert read(tmp_path, layout(rows)) == ["a\nb", "c", "7", [QUESTION], [QUESTION]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n\n", "holds no prompts"),
+        ('"a"\n{"promt": "b"}', "p.jsonl:2: expected a .prompt"),
+        ('"a"\n\n{"prompt": ', "p.jsonl:3: not valid JSON"),
+        ('{"messages": []}', "p.jsonl:1: the conversation has no message"),
+        ("7", "p.jsonl:1: a row must be"),
+    ],
+)
+def test_a_broken_row_is_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, text, "p.jsonl")
