@@ -1,0 +1,47 @@
+"""The `scops` command. Its modules import JAX only inside their commands, so that `--help` answers at once."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import typer
+
+from scops.cli.evaluate import evaluate
+from scops.cli.export import export
+from scops.cli.infer import infer
+from scops.cli.notices import notices_on_stderr
+from scops.cli.train import train
+from scops.errors import UserError
+
+__all__ = ["main"]
+
+COMMANDS: dict[str, Callable[..., None]] = {"train": train, "infer": infer, "eval": evaluate, "export": export}
+
+
+def main(args: Sequence[str] | None = None, *, command: str | None = None) -> None:
+    """Run `scops`, or with `command` that one alone, as train.py and infer.py do. Ends with SystemExit."""
+    app = typer.Typer(
+        help="Train, tune and run Llama and Qwen models.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in [command] if command else COMMANDS:
+        app.command(name)(COMMANDS[name])
+    try:
+        with notices_on_stderr():
+            typer.main.get_command(app).main(args)
+    except UserError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):  # JAX has no narrower type for it.
+            raise
+        _fail(f"out of device memory; quantize the model, or use smaller batches or fewer tokens\n{error}")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

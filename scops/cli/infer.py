@@ -1,0 +1,75 @@
+"""`scops infer`"""
+
+import secrets
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, load, tokenizer_of
+from scops.errors import UserError
+
+
+def infer(
+    model: Model,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="Continue this text.")] = None,
+    chat: Annotated[str | None, Option(metavar="TEXT", help="Answer this, through the chat template.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system message of a chat.")] = None,
+    prompts: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Many prompts: one on each line, or JSON rows with prompt or messages."),
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")] = 512,
+    temperature: Annotated[float, Option(metavar="T", help="0 is greedy.")] = 0.7,
+    top_k: Annotated[int, Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
+    top_p: Annotated[float, Option(metavar="P", help="Keep the likeliest tokens that add up to P.")] = 1.0,
+    min_p: Annotated[float, Option(metavar="P", help="Keep tokens at least P times as likely as the best.")] = 0.0,
+    seed: Annotated[int | None, Option(metavar="N", help="Repeat a sample. Random if left out.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
+    batch_size: Annotated[int, Option(min=1, metavar="N", help="How many of --prompts run at once.")] = 8,
+    dtype: Dtype = "auto",
+    adapter: Adapter = None,
+    quantize: Quantize = None,
+    kernels: Kernels = "auto",
+    as_json: Json = False,
+) -> None:
+    """Generate text, or chat.
+
+    With no --prompt, --chat or --prompts, a terminal gets an interactive chat and a pipe is read as the prompt.
+    """
+    from scops.cli.session import Session
+    from scops.generation import Engine, Sampling
+
+    sampling = Sampling(temperature, top_k, top_p, min_p, secrets.randbits(31) if seed is None else seed)
+    sources = _sources(prompt, chat, prompts)
+    if system is not None and any(isinstance(source, str) for source in sources.values()):
+        raise UserError("--system needs a conversation: use --chat, or give each row of --prompts messages")
+
+    loaded, transformer = load(model, dtype, adapter, quantize, kernels)
+    tokenizer = tokenizer_of(loaded)
+    engine = Engine(transformer, loaded.variables, tokenizer.vocab_size)
+    session = Session(engine, tokenizer, sampling, max_tokens, stop or (), system, as_json)
+    if sources:
+        session.answer(sources, batch_size)
+    else:
+        session.converse()
+
+
+def _sources(prompt: str | None, chat: str | None, file: Path | None) -> dict[str, Any]:
+    """Each text or conversation under the name that an error would give it; none for an interactive chat."""
+    from scops.generation.prompt_file import read_prompts
+
+    if sum(given is not None for given in (prompt, chat, file)) > 1:
+        raise UserError("give only one of --prompt, --chat and --prompts")
+    if prompt is not None:
+        return {"--prompt": prompt}
+    if chat is not None:
+        return {"--chat": [{"role": "user", "content": chat}]}
+    if file is not None:
+        return read_prompts(file)
+    if sys.stdin.isatty():
+        return {}
+    if not (piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")):
+        raise UserError("there is no prompt: give --prompt, --chat or --prompts, or pipe in some text")
+    return {"standard input": piped}

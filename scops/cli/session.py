@@ -1,0 +1,137 @@
+"""What `scops infer` shows: answers to given prompts, or an interactive chat."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+from scops.errors import UserError
+from scops.generation import Completion, Engine, Prompt, Sampling, complete
+from scops.text.tokenizer import Message, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Session:
+    engine: Engine
+    tokenizer: Tokenizer
+    sampling: Sampling
+    max_tokens: int
+    stops: Sequence[str]
+    system: str | None
+    as_json: bool
+
+    def answer(self, sources: Mapping[str, str | Sequence[Message]], batch_size: int) -> None:
+        """Every prompt is checked before the first one runs."""
+        prompts = []
+        for place, source in sources.items():
+            try:
+                prompts.append(self._prompt(source))
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+        if len(prompts) == 1:
+            self._stream(prompts[0])
+            return
+        for batch in itertools.batched(prompts, batch_size):
+            for prompt, completion in zip(batch, self._complete(batch), strict=True):
+                print(_json(completion) if self.as_json else self._lead(prompt) + completion.text + "\n", flush=True)
+
+    def converse(self) -> None:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` line editing and history)
+
+        logger.info("Ctrl-C stops a reply, /clear starts afresh and Ctrl-D leaves.")
+        history: list[Message] = []
+        while (line := _ask()) is not None:
+            if line.strip() == "/clear":
+                history = []
+            elif line.strip():
+                try:
+                    history = self._reply([*history, {"role": "user", "content": line}])
+                except UserError as error:
+                    logger.warning("%s", error)
+                except KeyboardInterrupt:
+                    print(file=sys.stderr)
+                    logger.info("Stopped, and left out of the conversation.")
+
+    def _reply(self, messages: list[Message]) -> list[Message]:
+        """The conversation with its reply. The oldest turns give way when the context has too little room for one."""
+        context, count = self.engine.model.config.max_length, len(messages)
+        longest = context - min(self.max_tokens, context // 4)
+        while len(messages) > 1 and len(self._encode(messages).ids) > longest:
+            messages = messages[2:]
+        prompt = self._prompt(messages)
+        if forgotten := count - len(messages):
+            logger.warning("The context is full: the oldest %d messages are forgotten.", forgotten)
+        return [*messages, {"role": "assistant", "content": self._stream(prompt).text}]
+
+    def _encode(self, source: str | Sequence[Message]) -> Prompt:
+        if isinstance(source, str):
+            return Prompt.of(source, self.tokenizer)
+        if self.system is not None and source[0]["role"] != "system":
+            source = [{"role": "system", "content": self.system}, *source]
+        return Prompt.of(source, self.tokenizer)
+
+    def _prompt(self, source: str | Sequence[Message]) -> Prompt:
+        prompt = self._encode(source)
+        self.engine.room_after(prompt.ids, self.max_tokens)
+        return prompt
+
+    def _stream(self, prompt: Prompt) -> Completion:
+        if self.as_json:
+            [completion] = self._complete([prompt])
+            print(_json(completion), flush=True)
+            return completion
+        lead = self._lead(prompt)
+
+        def show(piece: str) -> None:
+            nonlocal lead
+            print(lead + piece, end="", flush=True)
+            lead = ""
+
+        [completion] = self._complete([prompt], show)
+        print(flush=True)
+        logger.info("%s", self._summary(completion))
+        return completion
+
+    def _complete(self, prompts: Sequence[Prompt], show: Callable[[str], None] = lambda _: None) -> list[Completion]:
+        sampling = self.sampling
+        # Each prompt has a seed of its own, however the batches fall.
+        self.sampling = dataclasses.replace(sampling, seed=sampling.seed + len(prompts))
+        return complete(
+            self.engine, self.tokenizer, prompts, sampling, max_tokens=self.max_tokens, stops=self.stops, on_text=show
+        )
+
+    def _lead(self, prompt: Prompt) -> str:
+        """A reader sees a continuation after its prompt. A pipe gets the new text alone."""
+        if prompt.is_chat or not sys.stdout.isatty():
+            return ""
+        return f"\033[2m{self.tokenizer.decode(prompt.ids[self.tokenizer.adds_bos :])}\033[0m"
+
+    def _summary(self, completion: Completion) -> str:
+        parts = [f"{len(completion.ids)} tokens", f"the first after {completion.first_token_seconds:.2f} s"]
+        if completion.tokens_per_second:
+            parts.append(f"then {completion.tokens_per_second:,.1f} tokens/s")
+        if completion.finish_reason == "length":
+            parts.append("cut off by --max-tokens" if len(completion.ids) == self.max_tokens else "the context is full")
+        return f"[{', '.join(parts)}]"
+
+
+def _json(completion: Completion) -> str:
+    return json.dumps(dataclasses.asdict(completion))
+
+
+def _ask() -> str | None:
+    """The user's next line, or None when they leave."""
+    try:
+        if sys.stdout.isatty():
+            return input("\n> ")
+        print("\n> ", end="", file=sys.stderr, flush=True)
+        return input()
+    except EOFError:
+        print(file=sys.stderr)
+        return None
