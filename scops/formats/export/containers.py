@@ -1,0 +1,64 @@
+"""GGUF and safetensors files, written one tensor at a time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from scops.formats.export.weights import PendingTensor
+
+VALUE_TYPES = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+    list: gguf.GGUFValueType.ARRAY,  # of text, float32 or int32
+}
+
+
+def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor]) -> None:
+    writer = gguf.GGUFWriter(path, metadata[gguf.Keys.General.ARCHITECTURE])
+    for key, value in metadata.items():
+        if key != gguf.Keys.General.ARCHITECTURE:
+            writer.add_key_value(key, value, VALUE_TYPES[type(value)])
+    for name, tensor in tensors.items():
+        kind = gguf.GGMLQuantizationType[tensor.kind]
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    _append_data(path, tensors, writer.data_alignment)
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, PendingTensor]) -> None:
+    """The library's writer wants every tensor in memory at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": tensor.kind, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
+        offset += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    _append_data(path, tensors, alignment=1)
+
+
+def _append_data(path: Path, tensors: Mapping[str, PendingTensor], alignment: int) -> None:
+    console = Console(stderr=True)
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % alignment))
+        for tensor in track(
+            tensors.values(), "Writing", console=console, transient=True, disable=not console.is_terminal
+        ):
+            data = np.ascontiguousarray(tensor.compute()).view(np.uint8)
+            assert data.nbytes == tensor.nbytes
+            file.write(data.data)
+            file.write(bytes(-data.nbytes % alignment))

@@ -1,0 +1,98 @@
+"""A tokenizer as GGUF metadata."""
+
+import json
+import logging
+import re
+from typing import Any
+
+from gguf import TokenType
+
+from scops.errors import UserError
+from scops.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_name
+from scops.formats.gguf.tokenizer import SPACE, STOP_NAMES
+from scops.text import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+
+
+def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
+    """llama.cpp wants a token for each of the embedding's `rows`, so spare rows get unused ones."""
+    if tokenizer is None:
+        return {"tokenizer.ggml.model": "none"}
+    state = json.loads(tokenizer.backend.to_str())
+    if state["model"]["type"] != "BPE":
+        raise _unsupported(f"it is {state['model']['type']}, not BPE")
+
+    tokens, types = [], []
+    added = tokenizer.backend.get_added_tokens_decoder()
+    for index in range(rows):
+        token = tokenizer.backend.id_to_token(index)
+        tokens.append(f"[PAD{index}]" if token is None else token)
+        if token is None:
+            types.append(TokenType.UNUSED)
+        elif index in added:
+            tokens[index] = added[index].content  # `id_to_token` gives it normalized.
+            types.append(TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED)
+        else:
+            types.append(TokenType.NORMAL)
+
+    describe = _sentencepiece if state["model"]["byte_fallback"] else _byte_level
+    plain, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    values = {
+        "tokens": tokens,
+        "token_type": types,
+        **describe(tokenizer, state, tokens, types),
+        "bos_token_id": tokenizer.bos_id,
+        **_stops(tokenizer, tokens),
+        "add_bos_token": tokenizer.adds_bos,
+        "add_eos_token": wrapped[-1:] == [tokenizer.eos_id] != plain[-1:],
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+    metadata["tokenizer.chat_template"] = tokenizer.chat_template
+    return {key: value for key, value in metadata.items() if value is not None}
+
+
+def _byte_level(
+    tokenizer: Tokenizer, state: dict[str, Any], tokens: list[str], types: list[TokenType]
+) -> dict[str, Any]:
+    if (name := pre_tokenizer_name(tokenizer.backend)) is None:
+        raise _unsupported(f"its pre-tokenizer is none of {', '.join(PRE_TOKENIZERS)}")
+    # Qwen's NFC passes: llama.cpp skips it for Qwen's own files too, and nearly all text is in that form.
+    if (normalizer := state["normalizer"]) and normalizer["type"] != "NFC" and normalizer.get("normalizers") != []:
+        raise _unsupported(f"it has a {normalizer['type']} normalizer")
+    if not state["model"]["merges"]:
+        raise _unsupported("it has no merges")
+    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in state["model"]["merges"]]}
+
+
+def _sentencepiece(
+    tokenizer: Tokenizer, state: dict[str, Any], tokens: list[str], types: list[TokenType]
+) -> dict[str, Any]:
+    """tokenizer.json has lost the scores. Only their order counts, and the merges are listed in that order."""
+    merges, unknown = state["model"]["merges"], state["model"]["unk_token"]
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    special = {token: TokenType.BYTE for token in tokens if BYTE_TOKEN.fullmatch(token)} | {unknown: TokenType.UNKNOWN}
+    first = tokenizer.backend.encode("a", add_special_tokens=False).tokens[0]
+    return {
+        "model": "llama",
+        "pre": "default",
+        "scores": [-float(ranks.get(token, len(merges))) for token in tokens],
+        "token_type": [special.get(token, kind) for token, kind in zip(tokens, types, strict=True)],
+        "unknown_token_id": tokens.index(unknown) if unknown in tokens else None,
+        "add_space_prefix": first.startswith(SPACE),
+    }
+
+
+def _stops(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
+    """llama.cpp reads three stop ids, and knows some more by name. Those that it does not know get the keys first."""
+    stops = [*tokenizer.stop_ids[:1], *sorted(tokenizer.stop_ids[1:], key=lambda stop: tokens[stop] in STOP_NAMES)]
+    if unheard := [tokens[stop] for stop in stops[len(STOP_KEYS) :] if tokens[stop] not in STOP_NAMES]:
+        logger.warning("llama.cpp reads only three stop ids: give it %s as stop strings.", ", ".join(unheard))
+    return dict(zip(STOP_KEYS, stops, strict=False)) | {"eos_token_ids": stops if len(stops) > 1 else None}
+
+
+def _unsupported(reason: str) -> UserError:
+    return UserError(f"llama.cpp could not split text as this tokenizer does: {reason}; export to a folder instead")

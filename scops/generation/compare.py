@@ -1,0 +1,44 @@
+"""How far one model's predictions are from another's."""
+
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from scops.formats import LoadedModel
+
+PROBE_LENGTH = 512
+PROBE_TOPICS = ("execmodel", "objects")  # Chapters of Python's language reference: real prose that needs no download.
+
+
+class Distance(NamedTuple):
+    kl: float  # the mean, in nats a token
+    top1_agreement: float  # the share of positions with the same likeliest token
+
+
+def probe_text() -> str:
+    return "\n".join(topics[name] for name in PROBE_TOPICS)
+
+
+def probe_tokens(model: LoadedModel) -> np.ndarray:
+    """The start of the probe text, or seeded random ids for a model that has no tokenizer."""
+    length = min(PROBE_LENGTH, model.config.max_length)
+    if model.tokenizer is None:
+        return np.random.default_rng(0).integers(model.config.vocab_size, size=length, dtype=np.int32)
+    return np.array(model.tokenizer.encode(probe_text())[:length], np.int32)
+
+
+def predict(model: LoadedModel, tokens: np.ndarray, dtype: DTypeLike, kernels: str = "auto") -> np.ndarray:
+    """Log-probabilities [length, vocabulary]. They are on the host, so two models need not fit on the device."""
+    transformer = model.transformer(dtype, kernels)
+    forward = jax.jit(lambda variables, tokens: jax.nn.log_softmax(transformer.apply(variables, tokens[None])[0]))
+    return np.asarray(forward(model.variables, tokens))
+
+
+def distance(reference: np.ndarray, other: np.ndarray) -> Distance:
+    """KL(reference ‖ other), from two results of `predict`."""
+    kl = np.mean([np.exp(p, dtype=np.float64) @ (p - q) for p, q in zip(reference, other, strict=True)])
+    agreement = np.mean(reference.argmax(axis=1) == other.argmax(axis=1))
+    return Distance(float(np.maximum(kl, 0)), float(agreement))  # Rounding can take a tiny KL below zero.
