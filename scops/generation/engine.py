@@ -123,7 +123,7 @@ def _decode(
 ) -> tuple[jax.Array, jax.Array, KVCache]:
     """A fixed number of steps with no branch, which a GPU replays as a graph. Rows that have ended run on."""
 
-    def step(index: jax.Array, state: tuple[jax.Array, jax.Array, KVCache]) -> tuple[jax.Array, jax.Array, KVCache]:
+    def step(index: jax.Array, state: Any) -> Any:
         chunk, last, cache = state
         logits, cache = model.apply(variables, jnp.maximum(last, 0), cache, method="decode")  # past NOT_FINITE
         last = next_tokens(logits[:, :vocab_size], cache.lengths, sampler)

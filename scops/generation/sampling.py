@@ -75,7 +75,8 @@ def filtered(logits: jax.Array, sampler: Sampler) -> jax.Array:
     """One row's log-probabilities, less that of its likeliest token, and -inf for those that a filter drops."""
     depths = (logits.max() - logits) / sampler.temperature
     weights = jnp.exp(-depths)
-    levels = (jnp.minimum(depths, _DEEPEST) * _LEVELS_PER_NAT).astype(jnp.int32)
+    # The deepest tokens fall outside every histogram. In one last bin, their atomic adds would queue up.
+    levels = (jnp.minimum(depths, 2 * _DEEPEST) * _LEVELS_PER_NAT).astype(jnp.int32)
 
     in_top_k = levels <= _level_that_reaches(sampler.top_k, levels, jnp.ones_like(weights))
     weights = jnp.where(in_top_k, weights, 0)
