@@ -132,6 +132,8 @@ def _ask() -> str | None:
             return input("\n> ")
         print("\n> ", end="", file=sys.stderr, flush=True)
         return input()
+    except KeyboardInterrupt:  # As in a shell: one that comes just after a reply must not cost the conversation.
+        return ""
     except EOFError:
         print(file=sys.stderr)
         return None
