@@ -20,7 +20,7 @@ class Fields:
 
     def get[T](self, key: str, kind: type[T], default: Any = REQUIRED) -> T:
         key = self.prefix + key
-        value = self.values.get(key)
+        value: Any = self.values.get(key)
         if value is None:
             if default is REQUIRED:
                 raise ValueError(f"{key} is missing")
@@ -29,13 +29,13 @@ class Fields:
             value = float(value)
         elif kind is int and type(value) is float and value.is_integer():
             value = int(value)
-        if type(value) is not kind or (type(value) is float and not math.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise ValueError(f"{key} should be {DESCRIPTIONS.get(kind, f'a {kind.__name__}')}, not {value!r:.60}")
         return value
 
-    def positive(self, key: str, default: Any = REQUIRED) -> float:
-        if (value := self.get(key, float, default)) <= 0:
-            raise ValueError(f"{self.prefix}{key} should be positive, not {value}")
+    def above(self, bound: float, key: str, default: Any = REQUIRED) -> float:
+        if (value := self.get(key, float, default)) <= bound:
+            raise ValueError(f"{self.prefix}{key} should be above {bound}, not {value}")
         return value
 
     def size(self, key: str, default: Any = REQUIRED) -> int:

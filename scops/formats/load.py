@@ -1,19 +1,27 @@
 """Any kind of MODEL, told by its content."""
 
 import dataclasses
+import logging
 from pathlib import Path
 
 import jax
+from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
+from pallas_ops import QuantizedWeight
 from scops.errors import UserError
+from scops.formats.adapters import read_adapter
 from scops.formats.gguf.file import is_gguf, read_gguf
 from scops.formats.gguf.model import open_gguf_model, open_gguf_tokenizer
 from scops.formats.hf.model import CONFIG, open_hf_model
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import StoredModel, place
+from scops.formats.quantize import quantize_params
+from scops.formats.run import is_run, load_run, run_tokenizer
 from scops.formats.source import ADAPTER_CONFIG, canonical, locate
 from scops.text import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(
@@ -28,8 +36,6 @@ def load_model(
     Dense matrices are cast to `dtype` (None keeps them as stored), and norms and biases to float32. Quantized
     matrices stay packed. `quantize` names a mix of types, such as q4_k_m, for a dense model.
     """
-    from scops.formats.run import is_run, load_run
-
     path = _locate_model(source)
     if is_run(path):
         model = load_run(path, load_model, dtype=None if quantize else dtype)
@@ -40,13 +46,11 @@ def load_model(
         model = LoadedModel(stored.config, params, tokenizer, canonical(source), fingerprint)
 
     if quantize:
-        from scops.formats.quantize import quantize_params
-
+        if any(isinstance(value, QuantizedWeight) for value in flatten_dict(model.params).values()):
+            logger.warning("%s is quantized already: its packed matrices stay as they are.", source)
         params = quantize_params(model.params, model.config, quantize)
         model = dataclasses.replace(model, params=place(params, dtype))
     if adapter:
-        from scops.formats.adapters import read_adapter
-
         if model.lora:
             raise UserError(f"{source} has an adapter already; export it merged before adding another")
         lora, lora_params = read_adapter(str(adapter), model.config)
@@ -56,8 +60,6 @@ def load_model(
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
     """The tokenizer of any MODEL, or of a folder that holds only a tokenizer. No weights are read."""
-    from scops.formats.run import is_run, run_tokenizer
-
     path = _locate_model(source, weights=False)
     if path.is_dir():
         return run_tokenizer(path) if is_run(path) else Tokenizer.load(path)

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 ParamPath = tuple[str, ...]
 Shape = tuple[int, ...]
-FLOATS = {"F64": np.dtype("<f8"), "F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(jnp.bfloat16)}
+FLOATS: dict[str, type] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 MAX_THREADS = 8
 
 
@@ -147,7 +147,7 @@ def _place_dense(values: np.ndarray | jax.Array, dtype: DTypeLike | None) -> jax
         dtype = jnp.float32
     elif dtype is None:
         dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-    if values.ndim == 1 or jax.default_backend() == "cpu":
+    if values.ndim == 1 or jax.device_put(np.int32(0)).device.platform == "cpu":
         # `astype` always copies. On a CPU an array may otherwise share the pages of a file that can change.
         return jax.device_put(values.astype(dtype))
     return jax.device_put(values).astype(dtype)

@@ -1,6 +1,5 @@
 """From what the user named to a path on this machine, downloading from the Hugging Face Hub if need be."""
 
-import glob
 import re
 from pathlib import Path
 
@@ -41,9 +40,11 @@ def locate(source: str | Path, *, weights: bool = True) -> Path:
 
 
 def _local(source: str | Path) -> Path | None:
+    if not str(source):
+        raise UserError("no model was named")
     try:
         path = Path(source).expanduser()
-        return path if str(source) and path.exists() else None
+        return path if path.exists() else None
     except (OSError, RuntimeError) as error:
         raise UserError(f"cannot open {source}: {error}") from None
 
@@ -68,15 +69,6 @@ def _download_folder(repo: str, weights: bool) -> Path:
 
 
 def _download(repo: str, names: list[str]) -> Path:
-    """Those of the files that the repository has. Offline, the cache answers."""
-    from huggingface_hub import errors, snapshot_download  # A slow import, which a local model does not need.
+    from scops.formats.hub import download  # The Hub's client is slow to import, and a local model does not need it.
 
-    try:
-        return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
-    except errors.GatedRepoError:
-        raise UserError(f"{repo} is gated: accept its terms on the Hub, then run `hf auth login`") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(f"{repo} is neither a local path nor a model on the Hugging Face Hub") from None
-    except (OSError, errors.HTTPError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{repo} is not a local path, and could not be downloaded: {reason}") from None
+    return download(repo, names)

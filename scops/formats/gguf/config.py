@@ -53,7 +53,7 @@ def config_from_gguf(file: GGUFFile) -> ModelConfig:
         architecture=architecture,
         tied_embeddings=HEAD not in file.tensors,
         norm_eps=fields.get("attention.layer_norm_rms_epsilon", float),
-        rope_theta=fields.get("rope.freq_base", float, 10_000.0),
+        rope_theta=fields.above(1, "rope.freq_base", 10_000.0),
         rope_scaling=_read_scaling(fields, sizes["max_length"]),
     )
     if ROPE_FREQS not in file.tensors:
@@ -100,8 +100,8 @@ def _read_scaling(fields: Fields, max_length: int) -> RopeScaling | None:
         kind,
         factor,
         fields.size("rope.scaling.original_context_length", max_length),
-        beta_fast=fields.positive("rope.scaling.yarn_beta_fast", RopeScaling.beta_fast),
-        beta_slow=fields.positive("rope.scaling.yarn_beta_slow", RopeScaling.beta_slow),
+        beta_fast=fields.above(0, "rope.scaling.yarn_beta_fast", RopeScaling.beta_fast),
+        beta_slow=fields.above(0, "rope.scaling.yarn_beta_slow", RopeScaling.beta_slow),
         attention_factor=amplitude if boost == 1 else boost * _yarn_amplitude(factor),
     )
 

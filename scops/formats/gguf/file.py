@@ -17,9 +17,9 @@ from scops.errors import UserError
 from scops.formats.parameters import Shape, StoredTensor, map_file
 
 MAGIC = b"GGUF"
-MAX_HEADER_BYTES = 256 << 20
+MAX_HEADER_BYTES = 64 << 20  # A vocabulary of 150,000 tokens takes 6 MiB.
 MAX_ENTRIES = 1 << 16  # metadata keys, and tensors
-MAX_STRINGS = 1 << 22  # in all arrays together
+MAX_STRINGS = 1 << 21  # in all arrays together
 SCALAR_CODES = {
     GGUFValueType.UINT8: "<B",
     GGUFValueType.INT8: "<b",

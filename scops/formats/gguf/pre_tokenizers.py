@@ -49,5 +49,5 @@ def pre_tokenizer_name(backend: tokenizers.Tokenizer) -> str | None:
 
 
 def _steps(pre_tokenizer: pre_tokenizers.PreTokenizer) -> list[dict[str, object]]:
-    state = json.loads(pre_tokenizer.__getstate__())  # type: ignore[arg-type]
+    state = json.loads(pre_tokenizer.__getstate__())
     return [step | {"trim_offsets": None} for step in state.get("pretokenizers", [state])]  # Offsets change no id.

@@ -15,8 +15,9 @@ from scops.text.tokenizer import ENDS_OF_TURN
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 MAX_TOKEN_LENGTH = 1024
+MAX_CHARACTERS = 1 << 22  # in all tokens together
 NO_TOKEN = (-1, 2**32 - 1)
-# A GGUF has room for only three stop ids, so llama.cpp stops at these by name too.
+# llama.cpp reads only three stop ids from a file, and stops at these by name too.
 STOP_NAMES = (*ENDS_OF_TURN, "<|endoftext|>", "<|end_of_text|>")
 
 
@@ -44,9 +45,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
         bos_id if fields.get("add_bos_token", bool, adds_bos) else None,
         eos_id if fields.get("add_eos_token", bool, False) else None,
     )
-    stops = [vocabulary.named("eot"), vocabulary.named("eom"), *map(vocabulary.ids.get, STOP_NAMES)]
     template = Fields(metadata).get("tokenizer.chat_template", str, "") or None
-    return Tokenizer(backend, template, bos_id, eos_id, tuple(token for token in stops if token is not None))
+    return Tokenizer(backend, template, bos_id, eos_id, vocabulary.stop_ids())
 
 
 class _Vocabulary:
@@ -56,8 +56,10 @@ class _Vocabulary:
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         if len(self.ids) < len(self.tokens):
             raise ValueError("its vocabulary holds a token twice")
-        if not 0 < max(map(len, self.tokens), default=0) <= MAX_TOKEN_LENGTH:
-            raise ValueError(f"its vocabulary is empty, or holds a token of over {MAX_TOKEN_LENGTH} characters")
+        lengths = list(map(len, self.tokens))
+        if not 0 < sum(lengths) <= MAX_CHARACTERS or max(lengths) > MAX_TOKEN_LENGTH:
+            limits = f"{MAX_TOKEN_LENGTH:,} characters in a token and {MAX_CHARACTERS:,} in all"
+            raise ValueError(f"its vocabulary is empty, or past the limits of {limits}")
         self.types = self.column("token_type", TokenType.NORMAL)
 
     def column(self, key: str, default: int) -> np.ndarray:
@@ -70,11 +72,19 @@ class _Vocabulary:
         return [self.tokens[index] for index in np.flatnonzero(np.isin(self.types, types))]
 
     def named(self, name: str, default: int | None = None) -> int | None:
-        token = self.fields.get(f"{name}_token_id", int, default)
+        return self._checked(f"{name}_token_id", self.fields.get(f"{name}_token_id", int, default))
+
+    def stop_ids(self) -> tuple[int, ...]:
+        listed = self.fields.get("eos_token_ids", np.ndarray, np.empty(0))[: len(self.tokens)]  # Ollama's key
+        stops = [self._checked("eos_token_ids", token) for token in listed.tolist()]
+        stops += [self.named("eot"), self.named("eom"), *map(self.ids.get, STOP_NAMES)]
+        return tuple(token for token in stops if token is not None)
+
+    def _checked(self, key: str, token: int | None) -> int | None:
         if token is None or token in NO_TOKEN:
             return None
-        if not 0 <= token < len(self.tokens):
-            raise ValueError(f"{self.fields.prefix}{name}_token_id, {token}, is past the vocabulary")
+        if type(token) is not int or not 0 <= token < len(self.tokens):
+            raise ValueError(f"{self.fields.prefix}{key}, {token}, is past the vocabulary")
         return token
 
 

@@ -40,7 +40,7 @@ def config_from_hf(content: dict[str, Any]) -> ModelConfig:
         architecture=architecture,
         tied_embeddings=fields.get("tie_word_embeddings", bool, False),
         norm_eps=fields.get("rms_norm_eps", float, 1e-6),
-        rope_theta=rope.get("rope_theta", float, 10_000.0),
+        rope_theta=rope.above(1, "rope_theta", 10_000.0),
         rope_scaling=_read_scaling(rope, max_length),
     )
 
@@ -114,7 +114,7 @@ def _read_scaling(rope: Fields, max_length: int) -> RopeScaling | None:
         return RopeScaling(kind, rope.get("factor", float))
     original_length = rope.size(ORIGINAL_LENGTH, max_length)
     factor = rope.get("factor", float, max_length / original_length) if kind == "yarn" else rope.get("factor", float)
-    options: dict[str, Any] = {key: rope.positive(key) for key in ROPE_FIELDS[kind] if rope.values.get(key)}
+    options: dict[str, Any] = {key: rope.above(0, key) for key in ROPE_FIELDS[kind] if rope.values.get(key)}
     if kind == "yarn":
         if not rope.get("truncate", bool, True):
             raise ValueError("YaRN with truncate set to false is not supported")

@@ -1,0 +1,76 @@
+import json
+import shutil
+import subprocess
+
+import gguf
+import jax
+import numpy as np
+import pytest
+
+
+@pytest.fixture(scope="session")
+def logits():
+    """A loaded model's float32 logits for one row of ids."""
+    forward = jax.jit(lambda model, variables, ids: model.apply(variables, ids), static_argnums=0)
+    return lambda loaded, ids: np.asarray(forward(loaded.transformer(), loaded.variables, np.array([ids]))[0])
+
+
+@pytest.fixture(scope="session")
+def write_gguf():
+    """Writes with the gguf package. A tensor is a float array, or a pair of bytes and their type."""
+
+    def write(path, metadata, tensors=()):
+        metadata = {key: value for key, value in metadata.items() if value is not None}
+        writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"))
+        for key, value in metadata.items():
+            unsigned = gguf.GGUFValueType.UINT32 if type(value) is int else None
+            writer.add_key_value(key, value, unsigned or gguf.GGUFValueType.get_type(value))
+        for name, tensor in dict(tensors).items():
+            if tensor is not None:
+                data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+                writer.add_tensor(name, data, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def llama_gguf(shared):
+    """The tiny Llama's metadata and tensors, as the gguf package reads them."""
+    reader = gguf.GGUFReader(shared / "models/llama-Q4_K_M.gguf")
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+
+
+@pytest.fixture
+def edited_gguf(llama_gguf, write_gguf, tmp_path):
+    """A copy of the tiny Llama GGUF with changes, in which None removes."""
+    return lambda metadata=(), tensors=(): write_gguf(
+        tmp_path / "edited.gguf", llama_gguf[0] | dict(metadata), llama_gguf[1] | dict(tensors)
+    )
+
+
+@pytest.fixture
+def edited_folder(shared, tmp_path):
+    """A copy of a tiny model's folder, with changes to its config.json."""
+
+    def edit(name="llama", **changes):
+        folder = tmp_path / name
+        folder.mkdir(exist_ok=True)
+        for path in (shared / "models" / name).iterdir():
+            shutil.copyfile(path, folder / path.name)
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+        return folder
+
+    return edit
+
+
+@pytest.fixture
+def shards(shared, llama_cpp, tmp_path):
+    command = [llama_cpp / "llama-gguf-split", "--split-max-tensors", "8", shared / "models/llama-Q4_K_M.gguf"]
+    subprocess.run([*command, tmp_path / "tiny"], check=True, capture_output=True)
+    return sorted(tmp_path.glob("tiny-*.gguf"))

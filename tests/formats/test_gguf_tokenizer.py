@@ -1,0 +1,141 @@
+"""Tokenizers rebuilt from a GGUF, against llama.cpp, tokenizer.json and SentencePiece."""
+
+import io
+import json
+import random
+import subprocess
+from pydoc_data.topics import topics
+
+import pytest
+import tokenizers
+from gguf import TokenType
+
+from scops.formats import load_tokenizer
+from scops.formats.gguf.pre_tokenizers import pre_tokenizer_name
+from scops.text import Tokenizer
+
+PARTS = [
+    *("the", " The", " keeper", "object", " returns", "She'd", "I'LL", "don't", "x_y", "camelCase", "Café", "ß"),
+    *(" ", "  ", "     ", " " * 37, "\n", "\n\n", "\r\n", "\t", " \n ", "\u00a0", "\u2028"),
+    *("1", "19", "1987", "20045", "3.14", "½", "٣", ".", "...", "?!", "(", "):", "-", "\\n", '"'),
+    *("東京", "🌸", "Привет", "<|im_start|>", "<|im_end|>", "</s>", "<tool>"),
+]
+generator = random.Random(0)
+TEXTS = ["", "Steps:\n\n1. Mix", *("".join(generator.choices(PARTS, k=12)) for _ in range(300))]
+
+
+def prefixed(metadata):
+    return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+
+
+@pytest.fixture(scope="module")
+def llama_tokenize(llama_cpp):
+    def tokenize(path, text):
+        command = [llama_cpp / "llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
+        return json.loads(subprocess.run(command, input=text.encode(), check=True, capture_output=True).stdout)
+
+    return tokenize
+
+
+@pytest.fixture(scope="module")
+def smollm2_gguf(smollm2, write_gguf, tmp_path_factory):
+    content = json.loads((smollm2 / "tokenizer.json").read_text())
+    vocabulary, special = content["model"]["vocab"], {token["content"] for token in content["added_tokens"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    metadata = {
+        "model": "gpt2",
+        "tokens": tokens,
+        "token_type": [int(TokenType.CONTROL if token in special else TokenType.NORMAL) for token in tokens],
+        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in content["model"]["merges"]],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    path = tmp_path_factory.mktemp("smollm") / "vocabulary.gguf"
+    return lambda pre: write_gguf(path, prefixed(metadata | {"pre": pre}))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_model():
+    """Trained with Llama 2's settings."""
+    sentencepiece, model = pytest.importorskip("sentencepiece"), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(line for topic in topics.values() for line in topic.split("\n")[:60]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=1500,
+        byte_fallback=True,
+        split_digits=True,
+        allow_whitespace_only_pieces=True,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+@pytest.fixture
+def sentencepiece_gguf(sentencepiece_model, write_gguf, tmp_path):
+    def write(*, tied_spaces=False, **settings):
+        model, ids = sentencepiece_model, range(len(sentencepiece_model))
+        pieces = [model.id_to_piece(index) for index in ids]
+        types = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * 256, *[TokenType.NORMAL] * len(ids)]
+        # Llama 2 gives all its runs of spaces the same, lowest score.
+        scores = [-1e9 if tied_spaces and set(pieces[index]) == {"▁"} else model.get_score(index) for index in ids]
+        metadata = settings | {
+            "model": "llama",
+            "tokens": [*pieces, "<tool>"],
+            "scores": [*scores, 0.0],
+            "token_type": [*map(int, types[: len(ids)]), int(TokenType.USER_DEFINED)],
+        }
+        return write_gguf(tmp_path / "spm.gguf", prefixed(metadata))
+
+    return write
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm"])
+def test_byte_level_bpe_is_that_of_tokenizer_json_and_llama_cpp(request, llama_tokenize, pre):
+    if pre == "smollm":
+        path, folder = request.getfixturevalue("smollm2_gguf")(pre), request.getfixturevalue("smollm2")
+    else:
+        models = request.getfixturevalue("shared") / "models"
+        folder = models / pre.removesuffix("-bpe")
+        (path,) = models.glob(f"{folder.name}-*.gguf")
+    ours, theirs = load_tokenizer(path), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert pre_tokenizer_name(theirs) == pre
+    for text in TEXTS:
+        assert ours.encode(text) == theirs.encode(text).ids
+        assert ours.decode(ours.encode(text, add_special_tokens=False)) == text
+    assert ours.encode("".join(TEXTS)) == llama_tokenize(path, "".join(TEXTS))
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "gpt-2"])
+def test_each_pre_tokenizer_splits_a_real_vocabulary_as_llama_cpp_does(smollm2_gguf, llama_tokenize, pre):
+    path = smollm2_gguf(pre)
+    assert load_tokenizer(path).encode("".join(TEXTS)) == llama_tokenize(path, "".join(TEXTS))
+
+
+def test_sentencepiece_is_that_of_its_library(sentencepiece_model, sentencepiece_gguf, tmp_path):
+    load_tokenizer(sentencepiece_gguf()).save(tmp_path / "saved")
+    tokenizer = Tokenizer.load(tmp_path / "saved")
+    for text in (text for text in TEXTS if "</s>" not in text and "<tool>" not in text):
+        assert tokenizer.encode(text) == sentencepiece_model.encode(text, add_bos=True)
+        assert tokenizer.decode(tokenizer.encode(text)[1:]) == text
+    assert tokenizer.stop_ids == (2,)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"tied_spaces": True}, {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True}]
+)
+def test_sentencepiece_is_that_of_llama_cpp(sentencepiece_gguf, llama_tokenize, settings):
+    path, text = sentencepiece_gguf(**settings), "".join(TEXTS)
+    ids = load_tokenizer(path).encode(text)
+    if settings.get("add_eos_token"):
+        assert ids.pop() == 2  # llama-tokenize adds no special token to a file without a BOS.
+    assert ids == llama_tokenize(path, text)
+
+
+def test_the_template_and_every_stop_id_come_from_the_file(edited_gguf, llama_gguf):
+    tokenizer = load_tokenizer(edited_gguf({"tokenizer.ggml.eos_token_id": 509, "tokenizer.ggml.eot_token_id": 510}))
+    assert tokenizer.stop_ids == (509, 510, 511)
+    assert tokenizer.chat_template == llama_gguf[0]["tokenizer.chat_template"]
+    assert load_tokenizer(edited_gguf({"tokenizer.ggml.eos_token_ids": [7, 511, 9]})).stop_ids == (511, 7, 9)
