@@ -17,7 +17,7 @@ from scops.runtime import cache_folder
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # Raise it whenever the same input would be read, tokenized or stored differently.
+VERSION = 2  # Raise it whenever the same input would be read, tokenized or stored differently.
 MANIFEST = "manifest.json"
 
 
@@ -81,7 +81,7 @@ def _rebuild(folder: Path, partial: Path, build: Callable[[Path], None]) -> None
     shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
     partial.mkdir()
     build(partial)
-    (partial / MANIFEST).write_text(json.dumps({path.name: path.stat().st_size for path in partial.iterdir()}))
+    (partial / MANIFEST).write_text(json.dumps(_checksums(partial)))
     for path in partial.iterdir():  # On the disk before the rename, or a power cut could leave a whole-looking folder.
         with path.open("rb+") as file:
             os.fsync(file.fileno())
@@ -90,7 +90,10 @@ def _rebuild(folder: Path, partial: Path, build: Callable[[Path], None]) -> None
 
 def _is_whole(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / MANIFEST).read_text())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        return json.loads((folder / MANIFEST).read_text()) == _checksums(folder)
+    except (OSError, ValueError, UserError):
         return False
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.name: DataFile(path).digest() for path in folder.glob("[!.]*") if path.name != MANIFEST}

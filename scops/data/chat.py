@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 # Stand-ins that show what a template writes around a message.
 QUESTION, ANSWER = "ScopsProbeQuestion", "ScopsProbeAnswer"
 ASKED: Message = {"role": "user", "content": QUESTION}
+END_OF_THOUGHT = "</think>"
 
 
 class Transcript(NamedTuple):
@@ -27,6 +28,7 @@ class Transcript(NamedTuple):
 class Transcriber:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._stops = [stop for stop in map(tokenizer.backend.id_to_token, tokenizer.stop_ids) if stop]
         self._cue = self._after_question([ASKED], add_generation_prompt=True)
         answered = self._after_question([ASKED, {"role": "assistant", "content": ANSWER}])
         self._opening, found, self._closing = answered.partition(ANSWER)
@@ -47,17 +49,25 @@ class Transcriber:
     def _reply(self, message: Message) -> tuple[str, str]:
         """What the template puts in of its own accord (an empty think block), and what the assistant says."""
         content = message["content"]
-        if not self._opening.startswith(self._cue):
-            # The prompt says more than a finished turn does: DeepSeek-R1's opens a think block that its turns lack.
-            if message.keys() & {"reasoning_content", "tool_calls"}:
-                raise UserError("this chat template cannot show reasoning_content or tool_calls; put them in content")
+        turn = self._after_question([ASKED, message])
+        # DeepSeek-R1's finished turns are not what it generates: they lack the think block, which its prompt opens.
+        as_written = not self._opening.startswith(self._cue) or (
+            END_OF_THOUGHT in content and END_OF_THOUGHT not in turn
+        )
+        for key in message.keys() & {"reasoning_content", "tool_calls"}:
+            without = {name: value for name, value in message.items() if name != key}
+            if as_written or turn == self._after_question([ASKED, without]):
+                raise UserError(f"this chat template would leave out `{key}`. Move it into `content`, or remove it.")
+        if as_written:
             return "", content.removeprefix(self._cue.removeprefix(self._opening)) + self._end_of_turn
+        if not turn.startswith(self._cue):
+            raise UserError(f"the reply could never be generated, since the chat template's prompt ends {self._cue!r}.")
 
-        turn = self._after_question([ASKED, message]).removeprefix(self._cue)
+        turn = turn.removeprefix(self._cue)
         if turn.endswith(self._closing):
             turn = turn.removesuffix(self._closing) + self._end_of_turn
         elif not (turn := self._through_stop_token(turn)):  # A tool call may end with a stop token of its own.
-            raise UserError("the chat template ends this reply with no stop token")
+            raise UserError("the chat template ends this reply with no stop token.")
         filler = self._opening.removeprefix(self._cue)
         if filler.strip() and turn.startswith(filler) and not content.startswith(filler.strip()):
             return filler, turn.removeprefix(filler)
@@ -68,12 +78,11 @@ class Transcriber:
         return text.partition(QUESTION)[2]
 
     def _through_stop_token(self, text: str) -> str:
-        stops = (self._tokenizer.backend.id_to_token(token) for token in self._tokenizer.stop_ids)
-        return text[: min((text.index(stop) + len(stop) for stop in stops if stop in text), default=0)]
+        return text[: min((text.index(stop) + len(stop) for stop in self._stops if stop in text), default=0)]
 
     def _stand_in_for_stop_token(self) -> str:
-        if not self._tokenizer.stop_ids:
+        if not self._stops:
             raise UserError("The tokenizer has no end-of-text token, so a model tuned with it could never stop.")
-        stop = self._tokenizer.backend.id_to_token(self._tokenizer.stop_ids[0])
+        stop = self._stops[0]
         log.warning("The chat template ends a reply with no stop token: replies are trained to end with %s.", stop)
         return stop

@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -39,8 +39,7 @@ class Corpus:
     tokens: np.ndarray
     is_target: np.ndarray  # a flag a token
     examples: np.ndarray  # an EXAMPLE each; `row` numbers the conversation that it came from
-    rows: int  # documents or conversations read
-    chat: bool
+    conversations: int  # 0 for text
     digest: str  # of the arrays, so the same for files that differ only in how they were saved
 
 
@@ -54,12 +53,12 @@ def prepare(
     files: Sequence[DataFile], shapes: RowShapes, tokenizer: Tokenizer, root: Path, *, verbatim: bool = False
 ) -> Corpus:
     def build(folder: Path) -> None:
-        _write(folder, read(files, shapes, "Tokenizing", verbatim=verbatim), tokenizer)
+        with closing(read(files, shapes, "Tokenizing", verbatim=verbatim)) as items:  # An error ends the bar too.
+            _write(folder, items, tokenizer)
 
     folder = cached_from(files, root, "tokens", [shapes.fields, tokenizer.fingerprint, verbatim], build)
-    dtypes = _dtypes(tokenizer)
-    arrays = {name: _mapped(folder / name, dtype) for name, dtype in dtypes.items()}
-    return Corpus(**arrays, **json.loads((folder / "corpus.json").read_text()))
+    arrays = {name: _mapped(folder / name, dtype) for name, dtype in _dtypes(tokenizer).items()}
+    return Corpus(**arrays | json.loads((folder / "corpus.json").read_text()))
 
 
 def _dtypes(tokenizer: Tokenizer) -> dict[str, np.dtype]:
@@ -74,23 +73,22 @@ def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
 
 def _write(folder: Path, items: Iterator[Item], tokenizer: Tokenizer) -> None:
     first = next(items)
-    chat, rows = isinstance(first.value, Conversation), 0
+    stream, conversations = chain([first], items), 0
 
     def counted() -> Iterator[Item]:
-        nonlocal rows
-        for item in chain([first], items):
-            rows += isinstance(item.value, Conversation) or item.value.first
+        nonlocal conversations
+        for item in stream:
+            conversations += 1
             yield item
 
-    if chat:
+    if isinstance(first.value, Conversation):
         groups = _in_parallel(partial(_encode_chat, tokenizer), _rendered(counted(), tokenizer))
     else:
-        groups = _in_parallel(_TextEncoder(tokenizer), (item.value for item in counted()))
+        groups = _in_parallel(_TextEncoder(tokenizer), (item.value for item in stream))
 
     dtypes = _dtypes(tokenizer)
     digests = {name: hashlib.sha256() for name in dtypes}
     with ExitStack() as stack:
-        stack.callback(items.close)  # type: ignore[attr-defined]
         outputs = {name: stack.enter_context((folder / name).open("wb")) for name in dtypes}
         for group in groups:
             for name, array in group.items():
@@ -98,7 +96,7 @@ def _write(folder: Path, items: Iterator[Item], tokenizer: Tokenizer) -> None:
                 outputs[name].write(data)
                 digests[name].update(data)
     digest = hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()
-    (folder / "corpus.json").write_text(json.dumps({"rows": rows, "chat": chat, "digest": digest}))
+    (folder / "corpus.json").write_text(json.dumps({"conversations": conversations, "digest": digest}))
 
 
 def _in_parallel(encode: Callable[[list[Any]], Arrays], units: Iterable[Any]) -> Iterator[Arrays]:
@@ -159,17 +157,18 @@ def _rendered(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Rendered]
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
         if not transcripts and (silent := silent + 1) <= 3:
-            log.warning("%s: the row has no reply to learn, and is dropped.", place)
+            log.warning("%s: the row has no prompt with a reply, and is dropped.", place)
         yield from (Rendered(*transcript, row) for transcript in transcripts)
 
 
 def _encode_chat(tokenizer: Tokenizer, group: list[Rendered]) -> Arrays:
     ids: list[int] = []
+    first = [tokenizer.bos_id] if tokenizer.bos_id is not None and tokenizer.adds_bos else []
     flags, examples = [np.empty(0, bool)], []
     encodings = tokenizer.backend.encode_batch([example.text for example in group], add_special_tokens=False)
     for example, encoding in zip(group, encodings, strict=True):
         own = encoding.ids
-        bos = [tokenizer.bos_id] if tokenizer.adds_bos and own[0] != tokenizer.bos_id else []
+        bos = [] if own[:1] == first else first
         starts, ends = np.array([(0, 0)] * len(bos) + encoding.offsets).T
         is_target = np.zeros(len(starts), bool)
         for start, end in example.targets:

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Stats:
-    examples: int  # documents, or conversations as they are packed
+    examples: int  # windows of text, or conversations
     tokens: int  # that the model reads in one pass
     targets: int
     dropped: int  # examples with no target, to begin with or once cut to seq_len
@@ -88,7 +88,7 @@ class TextDataset(Dataset):
         self._tokens = corpus.tokens[start:stop]
         targets = len(self._tokens) - 1
         self.rows = -(-targets // seq_len)
-        self.stats = Stats(corpus.rows, targets, targets, 0, 0, targets / (self.rows * seq_len))
+        self.stats = Stats(self.rows, targets, targets, 0, 0, targets / (self.rows * seq_len))
         self.fingerprint = _fingerprint(corpus, [seq_len, start, stop])
 
     def _gather(self, rows: list[int], size: int) -> Batch:

@@ -53,10 +53,8 @@ class DataFile:
         return self._raw.tell() if self._raw and not self._raw.closed else self.size
 
     def digest(self) -> str:
-        with self.open():
-            assert self._raw
-            self._raw.seek(0)
-            return hashlib.file_digest(self._raw, "sha256").hexdigest()  # type: ignore[arg-type]
+        with self.open(unpack=False) as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
 
     def head(self) -> bytes:
         with self.open() as stream:
@@ -67,12 +65,12 @@ class DataFile:
         return not head.startswith(PARQUET) and _encoding(head) is None
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
-        """The file's bytes, unpacked. A failure to read them is the user's to mend."""
+    def open(self, *, unpack: bool = True) -> Iterator[Any]:
+        """The file's bytes. A failure to read them is the user's to mend."""
         try:
             with ExitStack() as stack:
                 self._raw = raw = stack.enter_context(self.path.open("rb"))
-                yield stack.enter_context(gzip.open(raw)) if raw.peek(2).startswith(GZIP) else raw
+                yield stack.enter_context(gzip.open(raw)) if unpack and raw.peek(2).startswith(GZIP) else raw
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise UserError(f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -110,7 +108,7 @@ def _encoding(head: bytes) -> str | None:
     for mark, encoding in BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
-    if b"\0" in (start := head[:1024]):
+    if (start := head[:8192]).count(0) > 3:  # Text may hold a stray one.
         even, odd = start[::2].count(0), start[1::2].count(0)  # In UTF-16, Latin letters have one zero byte each.
         if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 50:
             return "utf-16-le" if odd > even else "utf-16-be"

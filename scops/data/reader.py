@@ -1,9 +1,10 @@
 """Files of any kind as one stream of text pieces or conversations."""
 
+import json
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from rich.console import Console
@@ -21,7 +22,7 @@ PIECE = 16_384  # characters; long documents are cut into pieces, so that cores 
 BREAKS = " \n\r\t\u3002\uff0c"
 LAST_BREAK = re.compile(rf".*[^\W_](?=[{BREAKS}])", re.DOTALL)
 NOT_UNICODE = "the text is not valid Unicode. Save the file as UTF-8."
-SECONDS_BETWEEN_NOTICES = 30
+SECONDS_BETWEEN_UPDATES, SECONDS_BETWEEN_NOTICES = 0.1, 30  # on a terminal, and in a log
 
 READERS = {
     ".jsonl": json_rows,
@@ -46,7 +47,7 @@ class Item(NamedTuple):
     value: Piece | Conversation
 
 
-def read(files: Sequence[DataFile], shapes: RowShapes, task: str, *, verbatim: bool = False) -> Iterator[Item]:
+def read(files: Sequence[DataFile], shapes: RowShapes, task: str, *, verbatim: bool = False) -> Generator[Item]:
     """All of one kind, with a progress bar. `verbatim` keeps a text file's line ends as they are."""
     first: Item | None = None
     done, total, console = 0, sum(file.size for file in files), Console(stderr=True)
@@ -61,7 +62,7 @@ def read(files: Sequence[DataFile], shapes: RowShapes, task: str, *, verbatim: b
                     kinds = "text and conversations cannot be mixed"
                     raise UserError(f"{item.place}: {kinds}, and {first.place} is of the other kind.")
                 yield item
-                if (now := time.monotonic()) > shown + 0.1:
+                if (now := time.monotonic()) > shown + SECONDS_BETWEEN_UPDATES:
                     shown = now
                     progress.update(bar, completed=done + file.position)
                     if progress.disable and now > noticed + SECONDS_BETWEEN_NOTICES:
@@ -82,8 +83,8 @@ def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
             value = shapes.interpret(row)
         except BrokenRow as error:
             raise UserError(f"{place}: {error}") from None
-        texts = [value] if isinstance(value, str) else [message["content"] for message in value.messages]
-        if any(first_invalid(text) is not None for text in texts):
+        text = value if isinstance(value, str) else json.dumps(value.messages, ensure_ascii=False, default=str)
+        if first_invalid(text) is not None:
             raise UserError(f"{place}: {NOT_UNICODE}")
         if isinstance(value, Conversation):
             yield Item(place, value)

@@ -119,11 +119,16 @@ class Header(NamedTuple):
 
 def find_header(preview: str, shapes: RowShapes) -> Header | None:
     """The first line that some delimiter splits into known names. What stands above it is a title."""
+    widest = dict.fromkeys(DELIMITERS, 0)
     for number, line in enumerate(itertools.islice(io.StringIO(preview, newline=None), TITLE_LINES), 1):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
-            if shapes.match(names := [normal_name(cell) for cell in cells]):
+            names = [normal_name(cell) for cell in cells]
+            match, width = shapes.match(names) or {}, sum(map(bool, names))
+            # One known name below a line just as wide is a cell that happens to say "text", under an unknown header.
+            if len(match) > 1 or (match and widest[delimiter] < max(width, 2)):
                 return Header(number, delimiter, f"{delimiter} " in line, names)
+            widest[delimiter] = max(widest[delimiter], width)
     return None
 
 

@@ -19,7 +19,7 @@ NAMES = {
     "text": ("text", "content"),
 }
 SHAPES = (("messages",), ("prompt", "response"), ("text",))  # Alpaca's rows have a `text` too, so it comes last.
-CONTEXT = ("input", "context")  # the material that an instruction is about
+CONTEXT = ("input", "context")  # the material that a prompt is about
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -74,12 +74,18 @@ class RowShapes:
         found = ", ".join(name[:40] for name in list(columns)[:12]) or "none"
         return f"expected the fields {', or '.join(shapes)}, but found {found}. data.fields can name others."
 
-    def interpret(self, row: Any) -> str | Conversation:
-        if isinstance(row, list):
-            row = {"messages": row}
-        row = _present(row, "a row")
-        if not (column := self.match(row)):
-            raise BrokenRow(self.mismatch(row))
+    def interpret(self, value: Any) -> str | Conversation:
+        value = {"messages": value} if isinstance(value, list) else value
+        row = _present(value, "a row")
+        column = self.match(row)
+        if not column or "system" in self.fields:
+            names = [normal_name(name) for name in value]
+            if not (named := self.match(names)):
+                raise BrokenRow(self.mismatch(names))
+            if not column:
+                raise BrokenRow(f"`{next(name for name in named.values() if name not in row)}` has no value.")
+            if "system" not in named:
+                raise BrokenRow(f"there is no field `{self.fields['system']}`, which data.fields names.")
         if "text" in column:
             return _text(row[column["text"]], column["text"])
         if row.get("tools") not in (None, "", "[]", []):
@@ -92,14 +98,18 @@ class RowShapes:
         system = _text(row[column["system"]], "system") if "system" in column else ""
         if system.strip() and not any(message["role"] == "system" for message in given + learned):
             given.insert(0, {"role": "system", "content": system})
-        # A greeting that opens the conversation answers nothing, and templates have no prompt for it.
-        replies = [index for index, message in enumerate(learned, len(given)) if index and _is_reply(message)]
-        return Conversation([_less_weight(message) for message in given + learned], replies)
+        messages = given + learned
+        # A reply to nothing is not learned: an opening greeting, or a row whose prompt is blank.
+        asked = (index for index, turn in enumerate(messages) if turn["role"] == "user" and turn["content"].strip())
+        first = max(len(given), next(asked, len(messages)))
+        replies = [index for index in range(first, len(messages)) if _is_reply(messages[index])]
+        return Conversation([_less_weight(message) for message in messages], replies)
 
     def _prompt(self, row: dict[str, Any], name: str) -> list[Message]:
         messages = _turns(row, name, "user")
-        if name == "instruction" and messages:
-            parts = [messages[-1]["content"], *(_text(row[key], key) for key in CONTEXT if key in row)]
+        if messages and not self.fields.keys() & {"prompt", "response"}:
+            context = [_text(row[key], key) for key in CONTEXT if key in row and key != name]
+            parts = [messages[-1]["content"], *context]
             messages[-1]["content"] = "\n\n".join(part for part in parts if part.strip())
         return messages
 
@@ -173,4 +183,6 @@ def _less_weight(message: Message) -> Message:
 
 
 def _shown(value: Any) -> str:
-    return {list: "a list", dict: "an object"}.get(type(value)) or json.dumps(value, default=str)[:40]
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    return json.dumps(value, default=str, ensure_ascii=False)[:40]

@@ -39,7 +39,8 @@ def _expand(name: str, cache: Path) -> list[Path]:
         raise UserError(f"No data files in {name}.")
     if special := [file for file in files if not file.is_file()]:
         raise UserError(f"{special[0]} is not a regular file. Data is read more than once, so a pipe will not do.")
-    return list(dict.fromkeys(files))  # `corpus/**` matches a folder and its files
+    # Once each: `corpus/**` matches a folder and its files, and a link may lead to a file that is already there.
+    return list({file.resolve(): file for file in files}.values())
 
 
 def _walk(folder: Path) -> list[Path]:

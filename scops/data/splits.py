@@ -29,10 +29,8 @@ def open_dataset(config: DataConfig, tokenizer: Tokenizer, *, seed: int) -> tupl
     if valid_files:
         train = _whole(corpus, "data.train", tokenizer, seq_len, seed)
         valid = _whole(prepare(valid_files, shapes, tokenizer, root), "data.valid", tokenizer, seq_len, seed)
-        return train, valid
-
-    if corpus.chat:
-        held_out = np.random.RandomState(0).permutation(corpus.rows) < int(corpus.rows * config.valid_fraction)
+    elif count := corpus.conversations:
+        held_out = np.random.RandomState(0).permutation(count) < int(count * config.valid_fraction)
         train = _checked(ChatDataset(corpus, ~held_out, tokenizer, seq_len, seed), "data.train")
         if (sample := ChatDataset(corpus, held_out, tokenizer, seq_len, seed)).rows:
             valid = _checked(sample, "the validation split")
@@ -59,8 +57,8 @@ def open_evaluation(source: Source, tokenizer: Tokenizer, *, seq_len: int) -> Da
 def _whole(
     corpus: Corpus, name: str, tokenizer: Tokenizer, seq_len: int, seed: int, stop: int | None = None
 ) -> Dataset:
-    if corpus.chat:
-        return _checked(ChatDataset(corpus, np.ones(corpus.rows, bool), tokenizer, seq_len, seed), name)
+    if corpus.conversations:
+        return _checked(ChatDataset(corpus, np.ones(corpus.conversations, bool), tokenizer, seq_len, seed), name)
     stop = len(corpus.tokens) if stop is None else stop
     if stop < 2:
         raise UserError(f"{name} has fewer than two tokens, so there is nothing to predict.")
