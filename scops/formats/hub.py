@@ -17,7 +17,7 @@ class _LateBar(tqdm):
     """Shows only once a download has taken a while, so that a cached model loads in silence."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": QUIET_SECONDS})
+        super().__init__(*args, **options | {"delay": QUIET_SECONDS, "leave": False})
 
     def refresh(self, *args: Any, **options: Any) -> None:
         if not self.disable and self.format_dict["elapsed"] >= QUIET_SECONDS:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 ParamPath = tuple[str, ...]
 Shape = tuple[int, ...]
-FLOATS: dict[str, type] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+FLOATS: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 MAX_THREADS = 8
 
 

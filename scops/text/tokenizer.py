@@ -125,17 +125,9 @@ class Tokenizer:
         backend = _read_backend(folder / "tokenizer.json")
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
-
-        def special_ids(kind: str) -> list[int]:
-            named = settings.get(f"{kind}_token")
-            named = named.get("content") if isinstance(named, dict) else named
-            first = backend.token_to_id(named) if isinstance(named, str) else None
-            if named and first is None:
-                raise UserError(f"{folder / 'tokenizer_config.json'}: {kind}_token {named!r} is not in the vocabulary")
-            listed = _listed_ids(folder, f"{kind}_token_id", backend)
-            return listed if first is None else [first, *listed]
-
-        starts, stops = special_ids("bos"), special_ids("eos")
+        starts, stops = (_special_ids(kind, folder, settings, backend) for kind in ("bos", "eos"))
+        if "bos_token" in settings and not settings["bos_token"]:  # Qwen has none, whatever its config.json says.
+            starts = []
         template = _read_template(folder, settings)
         return cls(backend, template, next(iter(starts), None), next(iter(stops), None), tuple(stops))
 
@@ -157,17 +149,27 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _listed_ids(folder: Path, key: str, backend: tokenizers.Tokenizer) -> list[int]:
-    ids = []
-    for path in folder / "generation_config.json", folder / "config.json":
-        listed = read_json(path, optional=True).get(key)
-        for token in listed if isinstance(listed, list) else [listed]:
-            if token is None or token == -1:  # Both mean that there is none.
-                continue
-            if type(token) is not int or not 0 <= token < 2**32 or backend.id_to_token(token) is None:
-                raise UserError(f"{path}: {key} {token!r} is not the id of a token")
-            ids.append(token)
-    return ids
+def _special_ids(kind: str, folder: Path, settings: dict[str, Any], backend: tokenizers.Tokenizer) -> list[int]:
+    """Every id that the folder's files give for "bos" or "eos", the tokenizer's own first."""
+    named = settings.get(f"{kind}_token")
+    named = named.get("content") if isinstance(named, dict) else named
+    own = backend.token_to_id(named) if isinstance(named, str) else None
+    if named and own is None:
+        raise UserError(f"{folder / 'tokenizer_config.json'}: {kind}_token {named!r} is not in the vocabulary")
+    ids = ([] if own is None else [own]) + _listed_ids(folder / "generation_config.json", f"{kind}_token_id", backend)
+    fallback = _listed_ids(folder / "config.json", f"{kind}_token_id", backend)
+    # config.json often keeps its class's default ids, which in another vocabulary are ordinary text.
+    return ids + [token for token in fallback if not ids or token in backend.get_added_tokens_decoder()]
+
+
+def _listed_ids(path: Path, key: str, backend: tokenizers.Tokenizer) -> list[int]:
+    listed = read_json(path, optional=True).get(key)
+    ids = [token for token in (listed if isinstance(listed, list) else [listed]) if token not in (None, -1)]
+    for token in ids:
+        whole = type(token) in (int, float) and 0 <= token < 2**32 and token == int(token)
+        if not whole or backend.id_to_token(int(token)) is None:
+            raise UserError(f"{path}: {key} {token!r} is not the id of a token")
+    return list(map(int, ids))
 
 
 def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:

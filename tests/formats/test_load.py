@@ -20,7 +20,7 @@ def hub(monkeypatch, tmp_path):
         cache = tmp_path / "cache"
         cache.mkdir()
 
-        def download(repo, allow_patterns):
+        def download(repo, allow_patterns, tqdm_class):
             if repo != "owner/name":
                 raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
             names = [path.name for path in repository.iterdir() if path.is_file()]

@@ -70,6 +70,14 @@ def test_each_place_for_a_template_and_a_special_token(byte_tokenizer, tmp_path)
     assert Tokenizer.load(tmp_path).chat_template == "own file"
 
 
+def test_config_json_adds_special_stop_ids_but_not_stale_ones(byte_tokenizer, tmp_path):
+    byte_tokenizer(special=["<a>"]).save(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", bos_token=None)
+    (tmp_path / "config.json").write_text('{"bos_token_id": 256, "eos_token_id": [2, 258.0]}')
+    loaded = Tokenizer.load(tmp_path)
+    assert (loaded.bos_id, loaded.stop_ids) == (None, (257, 258))
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [

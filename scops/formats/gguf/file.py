@@ -1,7 +1,7 @@
 """A GGUF file, mapped into memory.
 
 `gguf.GGUFReader` makes NumPy arrays of every string, which takes ten seconds for a large vocabulary. This parser
-takes a tenth of one, and checks each count and length against the file before it acts on it.
+makes plain strings, and checks each count and length against the file before it acts on it.
 """
 
 import math
