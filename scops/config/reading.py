@@ -77,14 +77,10 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise UserError(f"{path}: a config file may hold at most {MAX_BYTES // 1024} KiB")
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-    # YAML allows neither tabs nor no-break spaces around a line, but editors and web pages put them there.
-    lines = [line.rstrip(" \t\xa0") for line in re.split(r"\r\n|\r|\n", text)]
-    return "\n".join(re.sub(r"^[ \t\xa0]+", lambda m: " " * len(m[0].expandtabs(4)), line) for line in lines)
+    # YAML takes neither tabs nor no-break spaces for spaces, but editors and web pages put them there.
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace")).replace("\xa0", " ")
+    first_indent = re.search(r"^( {1,8})\w", text, re.MULTILINE)
+    return text.expandtabs(len(first_indent[1]) if first_indent else 2)
 
 
 def _parse(text: str, origin: str) -> Node:
@@ -140,7 +136,7 @@ class _Reader:
     def section(self, kind: Any, layers: list[Node], key: str) -> Any:
         hints, given = typing.get_type_hints(kind), self._children(layers, key)
         prefix, values = key and f"{key}.", {}
-        for name in given.keys() - hints:
+        for name in sorted(given.keys() - hints):
             close = difflib.get_close_matches(name, hints, 1)
             advice = f"did you mean {prefix}{close[0]}?" if close else f"these are: {', '.join(hints)}"
             raise SettingError(prefix + name, f"is not a setting; {advice}")
@@ -210,6 +206,8 @@ def _convert(kind: Any, node: Node, key: str) -> Any:
         raise SettingError(key, f"must be {wanted}, not a {'list' if isinstance(node, SequenceNode) else 'section'}")
     if node.tag == _NULL:
         raise SettingError(key, f"must be {wanted}, but has no value")
+    if "\ufffd" in node.value:  # In a comment, another encoding does no harm.
+        raise SettingError(key, "is not UTF-8 text; save the file as UTF-8")
     if kind is str and (key in _VERBATIM or key.startswith("data.fields.")):
         return node.value
     text = node.value.strip().lower()
@@ -221,6 +219,8 @@ def _convert(kind: Any, node: Node, key: str) -> Any:
         number = float(text)
     except ValueError:
         number = math.nan
-    if math.isfinite(number) and (kind is float or (kind is int and number.is_integer() and abs(number) < 2**53)):
+    may_be_thousands = re.fullmatch(r"\d+\.000", text)
+    is_whole = number.is_integer() and abs(number) < 2**53 and not may_be_thousands
+    if (kind is float and math.isfinite(number)) or (kind is int and is_whole):
         return kind(number)
     raise SettingError(key, f"must be {wanted}, not {node.value[:60]!r}")

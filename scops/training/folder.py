@@ -53,6 +53,7 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Keep other trainers out. The system drops the lock when its process ends, however it ends."""
         self.require_free_or_run()
+        is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / LOCK).open("a") as lock:
             try:
@@ -64,6 +65,8 @@ class RunFolder:
             try:
                 yield
             finally:
+                if is_new and {path.name for path in self.path.iterdir()} == {LOCK}:  # It was refused before it began.
+                    shutil.rmtree(self.path)
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A forked worker may still hold the file open.
 
     def require_same_run(self, job: Job) -> None:

@@ -159,6 +159,8 @@ class _Loop:
         for part in itertools.islice(parts, settings.valid_batches * settings.accumulation):
             total += self.summed_loss(self.state.weights, job.frozen, send(part))
             targets += int(part.mask.sum())
+        if not jnp.isfinite(total):
+            logger.warning("The validation loss is not finite.")
         return float(total) / targets
 
     def _validates(self, step: int) -> bool:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 
 def device() -> Any:
@@ -12,13 +11,13 @@ def device() -> Any:
 
 def placed[Tree](tree: Tree) -> Tree:
     """The shapes of a tree's arrays, each with its sharding."""
-    sharding = SingleDeviceSharding(device())
+    sharding = jax.sharding.make_single_device_sharding(device())
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
 
 def send[Tree](tree: Tree) -> Tree:
     """Start copying host arrays to the device, and return at once."""
-    return jax.device_put(tree, SingleDeviceSharding(device()))
+    return jax.device_put(tree, jax.sharding.make_single_device_sharding(device()))
 
 
 def nbytes(tree: Any) -> int:

@@ -32,14 +32,14 @@ class Health(NamedTuple):
     def initial(cls) -> "Health":
         return cls(jnp.int32(0), jnp.int32(0), jnp.float32(FIRST_LOSS_SCALE), jnp.int32(0))
 
-    def after(self, finite: jax.Array, *, scaled: bool) -> "Health":
+    def after(self, loss: jax.Array, finite: jax.Array, *, scaled: bool) -> "Health":
         counted = self._replace(updates=self.updates + finite, failures=jnp.where(finite, 0, self.failures + 1))
         if not scaled:
             return counted
         grows = finite & (self.since_rescale + 1 >= GROWTH_INTERVAL)
         factor = jnp.where(finite, jnp.where(grows, 2.0, 1.0), 0.5)
         return counted._replace(
-            failures=jnp.where(self.loss_scale > 1, 0, counted.failures),
+            failures=jnp.where(jnp.isfinite(loss) & (self.loss_scale > 1), 0, counted.failures),
             loss_scale=jnp.clip(self.loss_scale * factor, 1, MAX_LOSS_SCALE),
             since_rescale=jnp.where(finite & ~grows, self.since_rescale + 1, 0),
         )
@@ -85,7 +85,7 @@ class Step:
         weights = optax.apply_updates(state.weights, updates)
         weights, moments = optax.tree.where(finite, (weights, moments), (state.weights, state.moments))
 
-        health = state.health.after(finite, scaled=self.scales_loss)
+        health = state.health.after(loss, finite, scaled=self.scales_loss)
         metrics = Metrics(loss, norm, jnp.asarray(self.schedule(state.health.updates)), scale, ~finite, health.failures)
         return TrainState(weights, moments, health), metrics
 

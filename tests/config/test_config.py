@@ -1,0 +1,187 @@
+import dataclasses
+import re
+import typing
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from model import LoraConfig, RopeScaling
+from scops.config import Config, DataConfig, ModelSection, TrainConfig, dump_config, load_config, recipe_names
+from scops.errors import UserError
+
+CLEAN = """\
+# A café's run
+model:
+  source: org/Model
+lora:
+  rank: 8
+  targets: [q_proj, v_proj]
+data:
+  train: Data/a.jsonl
+train:
+  steps: 10000
+  deterministic: true
+optimizer:
+  lr: 3e-4
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides):
+        (tmp_path / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(tmp_path / "job.yaml", overrides)
+
+    return load
+
+
+def test_a_file_gives_typed_values_and_defaults(load):
+    config = load(CLEAN)
+    assert (config.out, config.optimizer.lr, config.train.steps) == ("runs/job", 0.0003, 10_000)
+    assert config.lora == LoraConfig(8, 32, ("q_proj", "v_proj"))
+    assert config.data == DataConfig("Data/a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \t\n\n"),
+        CLEAN.replace("  ", "\t"),
+        CLEAN.replace("  rank", "\trank"),
+        CLEAN.replace(": ", ":\t"),
+        CLEAN.replace("  ", "\xa0\xa0"),
+        CLEAN.replace("optimizer", "Optimizer").replace("lr", "LR").replace("true", "Yes"),
+        CLEAN.replace("10000", "1e4").replace("rank: 8", "rank: '8.0'"),
+        CLEAN.replace("10000", "10_000"),
+        CLEAN.replace("[q_proj, v_proj]", "q_proj, v_proj"),
+        CLEAN.replace("optimizer:\n  lr", "optimizer.lr"),
+        f"---\n{CLEAN}checkpoint:\n",
+    ],
+    ids=range(16),
+)
+def test_how_a_file_was_saved_changes_nothing(load, variant):
+    assert load(variant) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("steps", "step", r"job.yaml:10: train.step is not a setting; did you mean train.steps\?"),
+        ("10000", "many", "job.yaml:10: train.steps must be a whole number, not 'many'"),
+        ("10000", "2.5", "job.yaml:10: train.steps must be a whole number"),
+        ("10000", "10.000", "job.yaml:10: train.steps must be a whole number"),
+        ("10000", "0", "job.yaml:10: train.steps must be more than 0"),
+        ("10000", "5\n  steps: 6", "job.yaml:11: train.steps is set twice"),
+        ("10000", "5\n  epochs: 6", "job.yaml:11: train.epochs and train.steps both"),
+        ("10000", "5\n  accumulation: 3", r"job.yaml:11: .* a divisor of train.batch_size \(8\)"),
+        ("3e-4", "0,1", "job.yaml:13: optimizer.lr must be a number"),
+        ("3e-4", "nan", "job.yaml:13: optimizer.lr must be a number"),
+        ("3e-4", "", "job.yaml:13: optimizer.lr must be a number, but has no value"),
+        ("v_proj", "values", r"job.yaml:4: .*\['values'\] match no layer"),
+        ("v_proj]", "v_proj", "job.yaml:7: this is not valid YAML"),
+        ("  rank: 8\n  targets: [q_proj, v_proj]\n", "", "job.yaml:4: lora is empty"),
+        ("  train: Data/a.jsonl\n", "", "job.yaml: data.train is required"),
+        ("org/Model", "org/Model\n  width: 8", "job.yaml:4: model.width cannot be set together with model.source"),
+        ("source: org/Model", "width: 8", "job.yaml:2: model needs a source .* layers, heads"),
+        ("org/Model", "!!python/object/apply:os.getcwd []", "job.yaml:3: model.source must be text"),
+        ("org/Model", "[" * 10_000, "job.yaml:3: values may nest at most 8 deep"),
+        ("org/Model", "a\0b", r"job.yaml:3: .* U\+0000"),
+        ("org/Model", "x" * 300_000, "at most 256 KiB"),
+        (CLEAN, "- a list", "job.yaml:1: a config must be made of"),
+    ],
+    ids=range(22),
+)
+def test_a_mistake_is_named_with_its_line(load, old, new, message):
+    with pytest.raises(UserError, match=message):
+        load(CLEAN.replace(old, new))
+
+
+def test_overrides(load):
+    config = load(
+        CLEAN, "train.epochs=1.5", "lora=null", "data.train=[a, b]", "data.fields.prompt=Ask", "seed=1", "seed=2"
+    )
+    assert (config.train.steps, config.train.epochs, config.lora, config.seed) == (None, 1.5, None, 2)
+    assert config.data == DataConfig(["a", "b"], fields={"prompt": "Ask"})
+    assert load(CLEAN, "lora=null", "lora={}").lora == LoraConfig()
+    assert load(CLEAN, "lora.targets=all").lora == LoraConfig(rank=8)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.steps", "not of the form key=value"),
+        ("train.steps=x", "the command line: train.steps must be"),
+        ("train=5", "train must be made of"),
+        ("seed.x=5", "seed must be a whole number, not a section"),
+        ("mesh.fsdp=2", "a run uses one device"),
+        ("model.quantize=q4_k_m", "needs a lora section"),
+        ("lora.rank=4", "lora needs a model.source"),
+        ("model.heads=3", "must be a multiple of model.heads"),
+        ("model.architecture=gpt2", "'gpt2' is not supported"),
+    ],
+)
+def test_bad_overrides(override, message):
+    with pytest.raises(UserError, match=message):
+        load_config("tiny", [override])
+
+
+@pytest.mark.parametrize("text", ["${oc.env:HOME}", "???", "1.10", "no", "a: b # c", "[red]x", "A=b", "007"])
+def test_a_path_stays_text_through_an_override_and_the_saved_config(load, text):
+    config = load(CLEAN, f"out={text}")
+    assert config.out == text and load(dump_config(config)) == config
+
+
+@given(st.integers(0, len(CLEAN)), st.integers(0, 8), st.text(":-[]{}&*!|>'\"#%?,.\\ \n\ta1", max_size=6))
+def test_any_edit_gives_a_config_or_a_user_error(tmp_path_factory, at, removed, added):
+    path = tmp_path_factory.getbasetemp() / "edited.yaml"
+    path.write_text(CLEAN[:at] + added + CLEAN[at + removed :])
+    try:
+        config = load_config(path)
+    except UserError as error:
+        assert "edited.yaml" in str(error)
+    else:
+        path.write_text(dump_config(config))
+        assert load_config(path) == config
+
+
+def test_recipes_load_by_name_and_survive_saving(load):
+    assert recipe_names() == ["124m", "1b", "lora", "qlora", "sft", "tiny"]
+    for name in recipe_names():
+        assert load(dump_config(load_config(name))) == load_config(name)
+    with pytest.raises(UserError, match=r"neither a config file nor a recipe \(124m"):
+        load_config("huge")
+
+
+def test_a_new_model_fills_in_its_shape(load):
+    config = load_config("tiny", ["model.ffn_width=null", "model.rope_scaling={type: linear, factor: 2}"])
+    shape = load(dump_config(config)).model.new_model(vocab_size=5, max_length=77)
+    assert (shape.vocab_size, shape.max_length, shape.kv_heads, shape.head_dim, shape.ffn_width) == (
+        2048,
+        77,
+        2,
+        64,
+        512,
+    )
+    assert shape.rope_scaling == RopeScaling("linear", 2)
+
+
+def test_a_config_made_in_python_is_checked_too():
+    with pytest.raises(UserError, match=r"train\.remat must be one of auto"):
+        Config(model=ModelSection(source="m"), data=DataConfig("d"), train=TrainConfig(remat="some"))
+
+
+def test_the_docs_list_exactly_the_keys():
+    keys = set()
+    for name, hint in typing.get_type_hints(Config).items():
+        section = (typing.get_args(hint) or [hint])[0]
+        fields = dataclasses.fields(section) if dataclasses.is_dataclass(section) else []
+        keys |= {f"{name}.{field.name}" for field in fields} or {name}
+    page = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == keys
