@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 OWN_UV := .venv-uv/bin/uv
 UV := $(shell uv --version >/dev/null 2>&1 && command -v uv || echo $(OWN_UV))
 PIP_ZIPAPP := https://bootstrap.pypa.io/pip/pip.pyz
-INSTALL = $(UV) pip install --quiet --python $(BIN)/python
+INSTALL = $(UV) pip install --python $(BIN)/python
 # pyenv hides all but its active Python behind shims that fail, so uv is shown their folders.
 PYENV_PATH = $(shell printf '%s:' "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.1[2-9]*/bin)
 
@@ -42,11 +42,11 @@ install: | $(UV) $(BIN)/python
 
 # uv downloads a Python if it finds none that is new enough.
 $(BIN)/python: | $(UV)
-	PATH="$(PYENV_PATH)$$PATH" $(UV) venv --python ">=3.12" $(VENV)
+	@PATH="$(PYENV_PATH)$$PATH" $(UV) venv --python ">=3.12" $(VENV)
 
 # Debian's and Ubuntu's Python comes without pip, which then runs from its zip file.
 $(OWN_UV):
 	mkdir -p .venv-uv
-	if python3 -m pip --version >/dev/null 2>&1; then pip="-m pip"; else pip=.venv-uv/pip.pyz; \
+	@if python3 -m pip --version >/dev/null 2>&1; then pip="-m pip"; else pip=.venv-uv/pip.pyz; \
 		python3 -c "from urllib.request import urlretrieve; urlretrieve('$(PIP_ZIPAPP)', '$$pip')" || exit; fi; \
 	python3 $$pip install --quiet --upgrade --target .venv-uv uv
