@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
+from jax.typing import DTypeLike
 
 from model.layers import Matrix
 from pallas_ops import QuantizedWeight
@@ -101,7 +102,7 @@ def _encode(weight: Matrix | np.ndarray, update: Update | None, kind: str, name:
 
 
 @partial(jax.jit, static_argnames="dtype")
-def _dense(weight: Matrix, update: Update | None, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+def _dense(weight: Matrix, update: Update | None, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """Rounded once, after the merge."""
     values = weight.dequantize(jnp.float32) if isinstance(weight, QuantizedWeight) else weight.astype(jnp.float32)
     if update is not None:

@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict
 
 from scops.errors import UserError
 from scops.formats.adapters import PEFT_WEIGHTS, gguf_adapter_name, peft_name
+from scops.formats.dtypes import resolve_dtype
 from scops.formats.export.containers import write_gguf, write_safetensors
 from scops.formats.export.destination import base_locations
 from scops.formats.export.gguf_tokenizer import tokenizer_to_gguf
@@ -19,7 +20,7 @@ from scops.formats.hf.config import config_to_hf
 from scops.formats.hf.layout import hf_name
 from scops.formats.hf.model import CONFIG, WEIGHTS
 from scops.formats.loaded import LoadedModel
-from scops.formats.parameters import FLOATS, ParamPath
+from scops.formats.parameters import ParamPath
 from scops.formats.source import ADAPTER_CONFIG
 
 
@@ -28,7 +29,7 @@ def write_hf_model(model: LoadedModel, folder: Path, target: str) -> None:
         config = config_to_hf(model.config)
     except ValueError as error:
         raise UserError(str(error)) from None
-    dtype, tokenizer = FLOATS[target.upper()].name, model.tokenizer
+    dtype, tokenizer = resolve_dtype(target).name, model.tokenizer
     config |= {"dtype": dtype, "torch_dtype": dtype}  # for transformers 5 and 4
     config["bos_token_id"] = tokenizer and tokenizer.bos_id
     config["eos_token_id"] = tokenizer and tokenizer.eos_id

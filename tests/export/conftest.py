@@ -1,0 +1,105 @@
+import dataclasses
+import functools
+import json
+import socket
+import subprocess
+import time
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import unflatten_dict
+
+from model import LoraConfig
+from scops.formats import load_model
+from scops.formats.parameters import parameter_shapes
+from tests.cli.conftest import scops  # noqa: F401
+
+LIGHT = "--threads", 1, "--fit", "off", "--no-warmup"
+
+
+@pytest.fixture(scope="session")
+def tiny(shared):
+    """Loads a reference model, once."""
+    return functools.cache(lambda name: load_model(shared / "models" / name))
+
+
+@pytest.fixture(scope="session")
+def adapted():
+    """Gives a model a random adapter that is large enough to show any mistake in its layout."""
+
+    def adapt(model, spread=0.05, **options):
+        lora, random, factors = LoraConfig(4, 6.0, **options), np.random.default_rng(0), {}
+        for (*layer, leaf), shape in parameter_shapes(model.config):
+            if leaf == "weight" and layer[-1] in lora.targets:
+                factors[*layer, "a"] = random.normal(0, spread, (lora.rank, shape[1])).astype(np.float32)
+                factors[*layer, "b"] = random.normal(0, spread, (shape[0], lora.rank)).astype(np.float32)
+        return dataclasses.replace(model, lora=lora, lora_params=unflatten_dict(factors))
+
+    return adapt
+
+
+@pytest.fixture(scope="session")
+def logits():
+    @functools.partial(jax.jit, static_argnums=0)
+    def forward(transformer, variables, tokens):
+        return transformer.apply(variables, tokens)
+
+    return lambda model, tokens: np.asarray(forward(model.transformer(), model.variables, np.asarray(tokens)))
+
+
+class LlamaCpp:
+    def __init__(self, programs, scratch):
+        self.programs, self.text_file = programs, scratch / "text.txt"
+
+    def run(self, program, model, text, *options):
+        self.text_file.write_bytes(text.encode())
+        command = [self.programs / f"llama-{program}", "-m", model, "-f", self.text_file, "--no-escape", *options]
+        done = subprocess.run([str(part) for part in command], stdin=subprocess.DEVNULL, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+        return done
+
+    def tokenize(self, model, text):
+        return json.loads(self.run("tokenize", model, text, "--ids").stdout)
+
+    def perplexity(self, model, text, window, chunks, *options):
+        """Over the second half of each window. It is read from the saved logits: the log can lose its last lines."""
+        exact = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", *LIGHT
+        sizes, saved = ("-c", window, "-b", window, "--chunks", chunks), self.text_file.with_name("logits")
+        self.run("perplexity", model, text, *sizes, "--save-all-logits", saved, *exact, *options)
+        tokens = np.fromfile(saved, np.int32, chunks * window, offset=20).reshape(chunks, window)
+        targets = tokens[:, window // 2 + 1 :].ravel()
+        rows = np.fromfile(saved, np.uint16, offset=20 + tokens.nbytes).reshape(len(targets), -1)
+        scale, lowest = rows[:, :4].copy().view(np.float32).T
+        return np.exp(-np.mean(lowest + scale * rows[np.arange(len(rows)), 4 + targets]))
+
+    def chat(self, model, question, *options):
+        """The greedy reply under the file's own template, and why it ended."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [self.programs / "llama-server", "-m", model, "--host", "127.0.0.1", "--port", port, "-c", 256]
+        command = [str(part) for part in (*command, "--jinja", *LIGHT, *options)]
+        body = json.dumps({"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 48})
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+            try:
+                while (reply := _post(port, "/v1/chat/completions", body)) is None:
+                    assert server.poll() is None, "llama-server could not load the model"
+                    time.sleep(0.2)
+            finally:
+                server.kill()
+        return reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]
+
+
+def _post(port, path, body):
+    """None while the server is starting."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=300)) as connection, suppress(ConnectionError):
+        connection.request("POST", path, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        return None if response.status == 503 else json.load(response)
+
+
+@pytest.fixture
+def llama(llama_cpp, tmp_path):
+    return LlamaCpp(llama_cpp, tmp_path)
