@@ -5,7 +5,9 @@ import itertools
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,7 +74,12 @@ class _InFlight(NamedTuple):
 
     step: int
     batch: Batch
-    metrics: Metrics
+    outcome: Future[tuple[Metrics, float]]
+
+
+def _await(metrics: Metrics) -> tuple[Metrics, float]:
+    """A step's metrics on the host, and when it ended. The main thread may be inside the next launch by then."""
+    return jax.device_get(metrics), time.perf_counter()
 
 
 class _Loop:
@@ -85,14 +92,19 @@ class _Loop:
 
     def run(self, start: int) -> None:
         job, last = self.job, None
-        with _deferring_signals() as signals, contextlib.closing(self.saver), showing_progress(job, start) as show:
+        with (
+            _deferring_signals() as signals,
+            contextlib.closing(self.saver),
+            ThreadPoolExecutor(1) as watcher,
+            showing_progress(job, start) as show,
+        ):
             for step, batch, on_device in self._batches(start):
                 self.state, metrics = self.compiled.run(self.state, job.frozen, on_device)
-                if last:  # Only now wait for the step before: the device has this one to go on with.
-                    self._report(last, show)
-                last, stopping = _InFlight(step, batch, metrics), bool(signals)
-                jax.copy_to_host_async(metrics)
+                before, last = last, _InFlight(step, batch, watcher.submit(_await, metrics))
+                if before:  # Only now wait for the step before: the device has this one to go on with.
+                    self._report(before, show)
 
+                stopping = bool(signals)
                 saving = stopping or self._is_due(step, job.config.checkpoint.every)
                 if saving or self._validates(step):
                     self._report(last, show)
@@ -113,7 +125,7 @@ class _Loop:
         return (current for current, _ in itertools.pairwise(made))
 
     def _report(self, done: _InFlight, show: Callable[[int, Line | None], None]) -> None:
-        step, batch, metrics = done.step, done.batch, jax.device_get(done.metrics)
+        step, batch, (metrics, ended) = done.step, done.batch, done.outcome.result()
         tokens = batch.tokens.size if batch.segment_ids is None else int((batch.segment_ids >= 0).sum())
         self.tokens += tokens
         self.speed.count(tokens)
@@ -122,7 +134,7 @@ class _Loop:
         line = None
         if step == 1 or metrics.skipped or self._is_due(step, self.job.config.train.log_every) or self._validates(step):
             line = {"step": step, "loss": float(metrics.loss), "grad_norm": float(metrics.grad_norm)}
-            line |= {"lr": float(metrics.lr), "tokens": self.tokens, "tokens_per_second": self.speed.read()}
+            line |= {"lr": float(metrics.lr), "tokens": self.tokens, "tokens_per_second": self.speed.read(ended)}
             line |= {"peak_memory_bytes": peak_memory()} | ({"skipped": True} if metrics.skipped else {})
             if self.job.step.scales_loss:
                 line["loss_scale"] = float(metrics.loss_scale)

@@ -33,8 +33,7 @@ class Speedometer:
     def count(self, tokens: int) -> None:
         self._tokens += tokens
 
-    def read(self) -> float:
-        now = time.perf_counter()
+    def read(self, now: float) -> float:
         rate, self._since, self._tokens = self._tokens / (now - self._since), now, 0
         return rate
 

@@ -1,0 +1,65 @@
+import jax
+import pytest
+
+from model.transformer import REMAT_LEVELS
+from scops.errors import UserError
+from scops.training import memory, train
+from scops.training.job import prepare
+from scops.training.placement import nbytes
+
+
+@pytest.fixture(scope="module")
+def deep(small):
+    """A job whose activations dwarf its weights."""
+    return prepare(small("unused", "model.layers=5", "train.batch_size=256"))
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The levels that get compiled, when the last needs 1 GiB and each before it 1 GiB more."""
+    levels = []
+
+    def compile_at(job, level):
+        levels.append(level)
+        return memory.CompiledStep(level, None, (len(REMAT_LEVELS) - REMAT_LEVELS.index(level)) * 2**30)
+
+    monkeypatch.setattr(memory, "_compile", compile_at)
+    return levels
+
+
+@pytest.mark.parametrize("count", range(1, len(REMAT_LEVELS) + 1))
+def test_auto_takes_the_first_level_that_fits(small, tried, monkeypatch, count):
+    monkeypatch.setattr(memory, "room", lambda: (len(REMAT_LEVELS) - count + 1.5) * 2**30)
+    assert memory.compile_step(prepare(small("unused"))).step == REMAT_LEVELS[count - 1]
+    assert tried == list(REMAT_LEVELS[:count])
+
+
+def test_auto_does_not_compile_a_level_that_cannot_fit(deep, tried, monkeypatch):
+    monkeypatch.setattr(memory, "room", lambda: 2 * nbytes(deep.state_shapes))
+    memory.compile_step(deep)
+    assert tried == [REMAT_LEVELS[-1]]
+
+
+@pytest.mark.slow
+def test_the_guess_is_under_the_compiled_need(deep):
+    need = memory._compile(deep, "none").need
+    assert need / 10 < memory._least_saved(deep, "none") < need
+
+
+def test_the_state_is_updated_in_place(small):
+    job = prepare(small("unused"))
+    assert memory.compile_step(job).run.memory_analysis().alias_size_in_bytes == nbytes(job.state_shapes)
+
+
+def test_a_step_that_cannot_fit_is_refused_with_need_room_and_remedies(small, tried, monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "room", lambda: 2**29)
+    with pytest.raises(UserError, match=r"needs \d.0 GiB.* has 512.0 MiB.*train.accumulation=2.*train.remat=auto"):
+        train(small(tmp_path, "train.remat=none"))
+    assert tried == ["none"]
+
+
+def test_the_allocators_failure_becomes_advice(deep):
+    with pytest.raises(UserError, match=r"needs 3.0 GiB.*another program"), memory.explaining_exhaustion(deep, 3 << 30):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes.")
+    with pytest.raises(ValueError, match="other"), memory.explaining_exhaustion(deep):
+        raise ValueError("other")
