@@ -1,5 +1,6 @@
 """The `scops` command. Its modules import JAX only inside their commands, so that `--help` answers at once."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -29,6 +30,8 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     )
     for name in [command] if command else COMMANDS:
         app.command(name)(COMMANDS[name])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot.
     try:
         with notices_on_stderr():
             typer.main.get_command(app).main(args)

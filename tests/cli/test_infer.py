@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -20,6 +21,15 @@ def test_a_pipe_is_the_prompt_and_stdout_holds_only_the_new_text(scops, llama):
     assert piped.out == row["text"] + "\n" == load_tokenizer(llama).decode(row["ids"]) + "\n"
     assert row["finish_reason"] == "length"
     assert "cut off by --max-tokens" in piped.err
+
+
+def test_text_that_the_locale_lacks_is_escaped(scops, llama, monkeypatch):
+    command = "infer", llama, "--prompt", "The", *SAMPLED, "--seed", 1, "--max-tokens", 40
+    text = scops(*command).out
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert scops(*command).status == 0
+    assert not text.isascii()
+    assert stdout.buffer.getvalue() == text.encode("ascii", "backslashreplace")
 
 
 def test_a_stop_string_cuts_the_text(scops, llama):
