@@ -122,10 +122,11 @@ def _decode(
     sampler: Sampler | None,
 ) -> tuple[jax.Array, jax.Array, KVCache]:
     """A fixed number of steps with no branch, which a GPU replays as a graph. Rows that have ended run on."""
+    decode: Any = partial(model.apply, method="decode")
 
     def step(index: jax.Array, state: Any) -> Any:
         chunk, last, cache = state
-        logits, cache = model.apply(variables, jnp.maximum(last, 0), cache, method="decode")  # past NOT_FINITE
+        logits, cache = decode(variables, jnp.maximum(last, 0), cache)  # NOT_FINITE is no id to look up.
         last = next_tokens(logits[:, :vocab_size], cache.lengths, sampler)
         return jnp.where(jnp.arange(steps) == index, last[:, None], chunk), last, cache
 
