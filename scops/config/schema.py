@@ -83,7 +83,7 @@ class ModelSection:
 
     def new_model(self, *, vocab_size: int, max_length: int) -> ModelConfig:
         """The shape of a new model. The arguments stand in for the keys of the same names if those are unset."""
-        shape = {"vocab_size": vocab_size, "max_length": max_length} | self._shape
+        shape: dict[str, Any] = {"vocab_size": vocab_size, "max_length": max_length} | self._shape
         width, heads = shape["width"], shape["heads"]
         if self.head_dim is None and width % heads:
             raise SettingError("model.width", f"({width}) must be a multiple of model.heads ({heads})")

@@ -1,6 +1,7 @@
 """Finding where a step went non-finite."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import flax.linen as nn
@@ -39,7 +40,7 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
 
     with quiet():
         for first_row in range(step.accumulation):
-            part = Batch(*(rows if rows is None else rows[first_row :: step.accumulation] for rows in batch))
+            part = jax.tree.map(itemgetter(slice(first_row, None, step.accumulation)), batch)
             for index, is_finite in enumerate(jax.device_get(forward(weights | frozen, part))):
                 if not is_finite:
                     return f"the output of {layers[index]}"

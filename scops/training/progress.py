@@ -60,7 +60,7 @@ def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | Non
         task = bar.add_task("", total=job.steps, completed=start)
 
         def show(step: int, line: Line | None) -> None:
-            bar.update(task, completed=step, description=line and _describe(job, line))
+            bar.update(task, completed=step, description=_describe(job, line) if line else None)
             if line and (not console.is_terminal or "valid_loss" in line):
                 valid = f"  valid loss {line['valid_loss']:.4f}" if "valid_loss" in line else ""
                 logger.info("step %d/%d  %s%s", step, job.steps, _describe(job, line), valid)
