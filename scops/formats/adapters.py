@@ -1,4 +1,4 @@
-"""Other tools' LoRA adapters: PEFT folders and llama.cpp's GGUF adapters."""
+"""An adapter apart from its base: a PEFT folder, one of llama.cpp's GGUF adapters, or a LoRA run."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from model import LoraConfig, ModelConfig
 from model.config import LORA_TARGETS
@@ -19,6 +19,7 @@ from scops.formats.gguf.layout import gguf_name, rows_from_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import hf_name
 from scops.formats.parameters import ParamPath, Shape, StoredTensor, parameter_shapes
+from scops.formats.run import is_run, run_adapter
 from scops.formats.source import ADAPTER_CONFIG, locate
 from scops.text.json_file import read_json
 
@@ -57,8 +58,13 @@ def gguf_adapter_name(path: ParamPath) -> str:
 def read_adapter(source: str, config: ModelConfig) -> tuple[LoraConfig, dict[str, Any]]:
     """An adapter for a model of this config, as the float32 collection `lora`."""
     path = locate(source)
+    if is_run(path):
+        lora, lora_params = run_adapter(path)
+        if {path: factor.shape for path, factor in flatten_dict(lora_params).items()} != _factor_shapes(config, lora):
+            raise UserError(f"the run {source} tuned a model of another shape")
+        return lora, lora_params
     if not is_gguf(path) and not (path / ADAPTER_CONFIG).is_file():
-        raise UserError(f"{source} is not an adapter: neither a GGUF file nor a folder with {ADAPTER_CONFIG}")
+        raise UserError(f"{source} is not an adapter: not a GGUF file, a LoRA run or a folder with {ADAPTER_CONFIG}")
     try:
         lora, factors = _read_peft(path, config) if path.is_dir() else _read_gguf(path, config)
     except ValueError as error:

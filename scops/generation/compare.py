@@ -1,12 +1,14 @@
 """How far one model's predictions are from another's."""
 
+from functools import partial
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from model import Transformer
 from scops.formats import LoadedModel
 
 PROBE_LENGTH = 512
@@ -32,9 +34,12 @@ def probe_tokens(model: LoadedModel) -> np.ndarray:
 
 def predict(model: LoadedModel, tokens: np.ndarray, dtype: DTypeLike, kernels: str = "auto") -> np.ndarray:
     """Log-probabilities [length, vocabulary]. They are on the host, so two models need not fit on the device."""
-    transformer = model.transformer(dtype, kernels)
-    forward = jax.jit(lambda variables, tokens: jax.nn.log_softmax(transformer.apply(variables, tokens[None])[0]))
-    return np.asarray(forward(model.variables, tokens))
+    return np.asarray(_log_probabilities(model.transformer(dtype, kernels), model.variables, tokens))
+
+
+@partial(jax.jit, static_argnames="transformer")
+def _log_probabilities(transformer: Transformer, variables: dict[str, Any], tokens: jax.Array) -> jax.Array:
+    return jax.nn.log_softmax(transformer.apply(variables, tokens[None]))[0]
 
 
 def distance(reference: np.ndarray, other: np.ndarray) -> Distance:

@@ -15,6 +15,7 @@ from scops.formats.adapters import read_adapter
 from scops.formats.export import export_model
 
 TOKENS = np.random.default_rng(0).integers(500, size=(2, 128))
+TEXT = "Is 1234 prime?\n\n1."
 CLOSE = {"rtol": 0, "atol": 1e-3}
 Q_PROJ = "base_model.model.model.layers.1.self_attn.q_proj"
 
@@ -37,22 +38,25 @@ def their_logits(torch):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_transformers_gives_our_logits_and_ids(family, tiny, logits, open_folder, their_logits, transformers, tmp_path):
-    model, chat = tiny(family), [{"role": "user", "content": "Is 1234 prime?\n\n1."}]
+    model, chat = tiny(family), [{"role": "user", "content": TEXT}]
     export_model(model, tmp_path / "out")
     theirs, tokenizer = open_folder(tmp_path / "out"), transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     np.testing.assert_allclose(their_logits(theirs), logits(model, TOKENS), **CLOSE)
-    assert tokenizer.encode(chat[0]["content"]) == model.tokenizer.encode(chat[0]["content"])
+    assert tokenizer.encode(TEXT) == model.tokenizer.encode(TEXT)
     rendered = model.tokenizer.render_chat(chat, add_generation_prompt=True)
     assert tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) == rendered
     assert tuple(theirs.generation_config.eos_token_id) == model.tokenizer.stop_ids
 
 
-def test_a_tuned_llama_3_gguf_becomes_a_folder(tiny, adapted, logits, open_folder, their_logits, shared, tmp_path):
+def test_a_tuned_llama_3_gguf_becomes_a_folder(
+    tiny, adapted, logits, open_folder, their_logits, transformers, shared, tmp_path
+):
     model = adapted(tiny("llama-Q4_K_M.gguf"))
     export_model(model, tmp_path / "out", quantize="f32")
     np.testing.assert_allclose(their_logits(open_folder(tmp_path / "out")), logits(model, TOKENS), **CLOSE)
     ours, first = (json.loads((at / "config.json").read_text()) for at in (tmp_path / "out", shared / "models/llama"))
     assert ours["rope_parameters"] == first["rope_parameters"]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(TEXT) == model.tokenizer.encode(TEXT)
 
 
 def test_a_rope_table_that_has_no_name_is_refused(tiny, tmp_path):

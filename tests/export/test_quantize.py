@@ -117,6 +117,19 @@ def test_the_error_is_within_a_step_of_the_coarsest_type(kind, seed, spread, cen
     assert np.abs(round_trip(matrix, kind) - matrix).max() <= np.abs(matrix).max() / 5 + 1e-6
 
 
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_0"])
+@pytest.mark.parametrize("size", [0.1, 0.5, 1, 3])
+def test_a_change_to_quantized_weights_survives_quantizing_again(kind, size):
+    random = np.random.default_rng(0)
+    dense = random.normal(size=SHAPE).astype(np.float32)
+    base = round_trip(dense, kind)
+    rounding = rmse(base, dense)
+    change = random.normal(0, size * rounding, SHAPE).astype(np.float32)
+    again = gguf.dequantize(quantize_matrix(base + change, kind, change=change), gguf.GGMLQuantizationType[kind])
+    assert np.vdot(again - base, change) / np.vdot(change, change) == pytest.approx(1, abs=0.2)
+    assert rmse(again, base + change) < 1.5 * rounding
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e6])
 def test_a_value_that_no_block_can_hold_is_refused(value):
     matrix = np.zeros((2, 256), np.float32)

@@ -53,11 +53,10 @@ def write_safetensors(path: Path, tensors: Mapping[str, PendingTensor]) -> None:
 
 def _append_data(path: Path, tensors: Mapping[str, PendingTensor], alignment: int) -> None:
     console = Console(stderr=True)
+    queue = track(tensors.values(), "Writing", console=console, transient=True, disable=not console.is_terminal)
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % alignment))
-        for tensor in track(
-            tensors.values(), "Writing", console=console, transient=True, disable=not console.is_terminal
-        ):
+        for tensor in queue:
             data = np.ascontiguousarray(tensor.compute()).view(np.uint8)
             assert data.nbytes == tensor.nbytes
             file.write(data.data)

@@ -44,6 +44,10 @@ class Update(NamedTuple):
     b: jax.Array
     scale: float
 
+    @jax.jit
+    def dense(self) -> jax.Array:
+        return self.scale * jnp.matmul(self.b, self.a, precision="highest", preferred_element_type=jnp.float32)
+
 
 def stored_kind(weight: Matrix) -> str:
     if isinstance(weight, QuantizedWeight):
@@ -93,7 +97,8 @@ def _encode(weight: Matrix | np.ndarray, update: Update | None, kind: str, name:
     if isinstance(weight, QuantizedWeight) and weight.kind == kind and update is None:
         return weight.to_ggml()
     if kind not in FLOATS:
-        return quantize_matrix(_dense(weight, update, FLOATS["F32"])[0], kind, name)
+        change = update.dense() if update and isinstance(weight, QuantizedWeight) else None
+        return quantize_matrix(_dense(weight, update, FLOATS["F32"])[0], kind, name, change)
     values, is_finite = _dense(weight, update, FLOATS[kind])
     if not is_finite:
         too_large = ", or a value too large for f16, which bf16 would hold" if kind == "F16" else ""
@@ -106,5 +111,5 @@ def _dense(weight: Matrix, update: Update | None, dtype: DTypeLike) -> tuple[jax
     """Rounded once, after the merge."""
     values = weight.dequantize(jnp.float32) if isinstance(weight, QuantizedWeight) else weight.astype(jnp.float32)
     if update is not None:
-        values += update.scale * jnp.matmul(update.b, update.a, precision="highest", preferred_element_type=jnp.float32)
+        values += update.dense()
     return values.astype(dtype), (jnp.abs(values) <= float(jnp.finfo(dtype).max)).all()

@@ -14,7 +14,7 @@ from pallas_ops import QuantizedWeight
 from scops.errors import UserError
 from scops.formats.quantize.blocks import ENCODERS
 from scops.formats.quantize.mix import MIXES, kind_in_mix
-from scops.formats.quantize.search import FLOAT16_MAX
+from scops.formats.quantize.search import FLOAT16_MAX, Chunk
 
 __all__ = ["MIXES", "kind_in_mix", "quantize_matrix", "quantize_params"]
 
@@ -36,8 +36,13 @@ def quantize_params(params: dict[str, Any], config: ModelConfig, mix: str) -> di
     return unflatten_dict({path: convert(path, weight) for path, weight in flatten_dict(params).items()})
 
 
-def quantize_matrix(matrix: jax.Array | np.ndarray, kind: str, name: str = "the matrix") -> np.ndarray:
-    """The matrix as GGML stores it: uint8 [rows, bytes of a row]."""
+def quantize_matrix(
+    matrix: jax.Array | np.ndarray, kind: str, name: str = "the matrix", change: jax.Array | None = None
+) -> np.ndarray:
+    """The matrix as GGML stores it: uint8 [rows, bytes of a row].
+
+    If it is a quantized matrix plus something small, pass that as `change`, and the rounding will not undo it.
+    """
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     if matrix.shape[1] % block_size:
         raise ValueError(f"{kind} needs rows of a multiple of {block_size} weights, and {name} is {matrix.shape}")
@@ -47,7 +52,7 @@ def quantize_matrix(matrix: jax.Array | np.ndarray, kind: str, name: str = "the 
 
     # The last chunk overlaps the one before it. All are started before the first is awaited.
     starts = [max(min(start, total - step), 0) for start in range(0, total, step)]
-    chunks = [_encode(_chunk(matrix, start, (step, block_size)), kind) for start in starts]
+    chunks = [_encode(_chunk(matrix, change, start, (step, block_size)), kind) for start in starts]
     blocks = np.empty((total, block_bytes), np.uint8)
     for start, (encoded, in_range) in zip(starts, jax.device_get(chunks), strict=True):
         if not in_range:
@@ -57,12 +62,15 @@ def quantize_matrix(matrix: jax.Array | np.ndarray, kind: str, name: str = "the 
 
 
 @partial(jax.jit, static_argnames="shape")
-def _chunk(matrix: jax.Array, start: int, shape: tuple[int, int]) -> jax.Array:
-    blocks = matrix.reshape(-1, shape[1])
-    blocks = jnp.pad(blocks, ((0, max(shape[0] - len(blocks), 0)), (0, 0)))
-    return jax.lax.dynamic_slice_in_dim(blocks, start, shape[0]).astype(jnp.float32)
+def _chunk(matrix: jax.Array, change: jax.Array | None, start: int, shape: tuple[int, int]) -> Chunk:
+    def cut(values: jax.Array) -> jax.Array:
+        blocks = values.reshape(-1, shape[1])
+        blocks = jnp.pad(blocks, ((0, max(shape[0] - len(blocks), 0)), (0, 0)))
+        return jax.lax.dynamic_slice_in_dim(blocks, start, shape[0]).astype(jnp.float32)
+
+    return Chunk(cut(matrix), None if change is None else cut(change), jax.random.key(start))
 
 
 @partial(jax.jit, static_argnames="kind")
-def _encode(weights: jax.Array, kind: str) -> tuple[jax.Array, jax.Array]:
-    return ENCODERS[kind](weights), (jnp.abs(weights) <= FLOAT16_MAX).all()
+def _encode(chunk: Chunk, kind: str) -> tuple[jax.Array, jax.Array]:
+    return ENCODERS[kind](chunk), (jnp.abs(chunk.weights) <= FLOAT16_MAX).all()

@@ -1,4 +1,4 @@
-"""GGML's block types. Each function turns float32 [blocks, weights of a block] into uint8 [blocks, its bytes]."""
+"""GGML's block types. Each function turns a chunk of weights into uint8 [blocks, its bytes]."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scops.formats.quantize.search import Groups, Line, best_of, fit_scale, fit_scale_and_offset, inverse, to_float16
+from scops.formats.quantize.search import (
+    Chunk,
+    Groups,
+    Line,
+    best_of,
+    dither_for,
+    fit_scale,
+    fit_scale_and_offset,
+    inverse,
+    to_float16,
+)
 
 # By how many codes a group's range may be made wider (its ends then clip) or narrower than the codes' range.
 STRETCHES = np.linspace(-1.5, 1.0, 16)
@@ -15,27 +25,27 @@ FEW_STRETCHES = np.array([0, -1, -0.5, 0.5])
 NUDGES = (0, -1, 1)
 
 
-def _q8_0(weights: jax.Array) -> jax.Array:
-    groups = Groups.of(weights, 32, -127, 127)  # llama.cpp's dot products negate codes, so -128 is out.
+def _q8_0(chunk: Chunk) -> jax.Array:
+    groups = Groups.of(chunk.weights, 32, -127, 127)  # llama.cpp's dot products negate codes, so -128 is out.
     scale = to_float16(jnp.abs(groups.weights).max(axis=0) / 127)
-    return _join(scale, _codes(groups, Line(scale.astype(jnp.float32), jnp.zeros(())), len(weights)).astype(jnp.int8))
+    return _join(scale, _codes(groups, Line(scale.astype(jnp.float32), jnp.zeros(())), chunk).astype(jnp.int8))
 
 
-def _one_group(weights: jax.Array, bits: int, with_offset: bool) -> jax.Array:
+def _one_group(chunk: Chunk, bits: int, with_offset: bool) -> jax.Array:
     """Q4_0, Q4_1, Q5_0 and Q5_1: 32 weights share a float16 scale, and in the `_1` types an offset."""
     lowest = 0 if with_offset else -(2 ** (bits - 1))
-    groups = Groups.of(weights, 32, lowest, lowest + 2**bits - 1)
+    groups = Groups.of(chunk.weights, 32, lowest, lowest + 2**bits - 1)
     fit = partial(fit_scale_and_offset, offset_may_be_positive=True) if with_offset else fit_scale
     scale, offset = map(to_float16, fit(groups, FEW_STRETCHES))
-    codes = _codes(groups, Line(scale.astype(jnp.float32), offset.astype(jnp.float32)), len(weights)) - lowest
+    codes = _codes(groups, Line(scale.astype(jnp.float32), offset.astype(jnp.float32)), chunk) - lowest
     header = [scale, offset] if with_offset else [scale]
     fifth_bits = [_pack(codes >> 4, 1, 1)] if bits == 5 else []
     return _join(*header, *fifth_bits, _pack(codes, 4, 16))
 
 
-def _eight_groups(weights: jax.Array, bits: int) -> jax.Array:
+def _eight_groups(chunk: Chunk, bits: int) -> jax.Array:
     """Q4_K and Q5_K: each group of 32 has a scale and a negative offset, as 6-bit multiples of two float16 units."""
-    groups = Groups.of(weights, 32, 0, 2**bits - 1)
+    groups = Groups.of(chunk.weights, 32, 0, 2**bits - 1)
     ideal = fit_scale_and_offset(groups, STRETCHES, offset_may_be_positive=False)
     scale_unit = to_float16(ideal.scale.reshape(-1, 8).max(axis=1) / 63)
     offset_unit = to_float16(-ideal.offset.reshape(-1, 8).min(axis=1) / 63)
@@ -46,20 +56,20 @@ def _eight_groups(weights: jax.Array, bits: int) -> jax.Array:
     # The first four of each keep a byte, whose two spare bits take the top of one of the last four.
     twelve_bytes = [part[:, 0] | part[:, 1] >> 4 << 6 for part in (scales, offsets)]
     twelve_bytes.append(scales[:, 1] & 15 | (offsets[:, 1] & 15) << 4)
-    codes = _codes(groups, line, len(weights))
+    codes = _codes(groups, line, chunk)
     fifth_bits = [_pack(codes >> 4, 1, 32)] if bits == 5 else []
     return _join(scale_unit, offset_unit, jnp.hstack(twelve_bytes).astype(jnp.uint8), *fifth_bits, _pack(codes, 4, 32))
 
 
-def _q6_k(weights: jax.Array) -> jax.Array:
+def _q6_k(chunk: Chunk) -> jax.Array:
     """Each of sixteen groups of 16 has a scale, as a signed 8-bit multiple of one float16 unit."""
-    groups = Groups.of(weights, 16, -32, 31)
+    groups = Groups.of(chunk.weights, 16, -32, 31)
     ideal = fit_scale(groups, STRETCHES)
     low, high = ideal.scale.reshape(-1, 16).min(axis=1), ideal.scale.reshape(-1, 16).max(axis=1)
     unit = to_float16(jnp.where(high > -low, high, low) / -128)
     units = Line(jnp.repeat(unit, 16).astype(jnp.float32), ideal.offset)
     multiples, line = _round_line(groups, ideal, units, -128, 127, [(s, 0) for s in NUDGES])
-    codes = _codes(groups, line, len(weights)) + 32
+    codes = _codes(groups, line, chunk) + 32
     return _join(_pack(codes, 4, 64), _pack(codes >> 4, 2, 32), multiples.scale.astype(jnp.int8).reshape(-1, 16), unit)
 
 
@@ -80,9 +90,10 @@ def _round_line(
     return multiples, line_of(multiples)
 
 
-def _codes(groups: Groups, line: Line, blocks: int) -> jax.Array:
+def _codes(groups: Groups, line: Line, chunk: Chunk) -> jax.Array:
     """Behind a barrier, so that a code's high and low bits cannot come from two roundings that differ."""
-    return jax.lax.optimization_barrier(groups.codes(line).T.reshape(blocks, -1).astype(jnp.int32))
+    dither = 0 if chunk.change is None else dither_for(groups, line, chunk.change, chunk.key)
+    return jax.lax.optimization_barrier(groups.codes(line, dither).T.reshape(chunk.weights.shape).astype(jnp.int32))
 
 
 def _pack(codes: jax.Array, bits: int, stride: int) -> jax.Array:
@@ -95,7 +106,7 @@ def _join(*parts: jax.Array) -> jax.Array:
     return jnp.hstack([jax.lax.bitcast_convert_type(part, jnp.uint8).reshape(len(part), -1) for part in parts])
 
 
-ENCODERS: dict[str, Callable[[jax.Array], jax.Array]] = {
+ENCODERS: dict[str, Callable[[Chunk], jax.Array]] = {
     "Q4_0": partial(_one_group, bits=4, with_offset=False),
     "Q4_1": partial(_one_group, bits=4, with_offset=True),
     "Q5_0": partial(_one_group, bits=5, with_offset=False),

@@ -11,6 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 FLOAT16_MAX = 65504.0
+FAINT = 0.4  # Of a change with this RMS, in steps, rounding to the nearest keeps nine tenths; of half that, a fifth.
+
+
+class Chunk(NamedTuple):
+    """Float32 [blocks, weights of a block]."""
+
+    weights: jax.Array
+    change: jax.Array | None  # the part of them that was added after an earlier quantization
+    key: jax.Array
 
 
 class Line(NamedTuple):
@@ -38,11 +47,23 @@ class Groups(NamedTuple):
     def mean(self, values: jax.Array) -> jax.Array:
         return (self.importance * values).sum(axis=0)
 
-    def codes(self, line: Line) -> jax.Array:
-        return jnp.clip(jnp.round((self.weights - line.offset) * inverse(line.scale)), self.lowest, self.highest)
+    def codes(self, line: Line, dither: jax.Array | float = 0) -> jax.Array:
+        steps = (self.weights - line.offset) * inverse(line.scale)
+        return jnp.clip(jnp.round(steps + dither), self.lowest, self.highest)
 
     def error(self, line: Line) -> jax.Array:
         return self.mean((line.scale * self.codes(line) + line.offset - self.weights) ** 2)
+
+
+def dither_for(groups: Groups, line: Line, change: jax.Array, key: jax.Array) -> jax.Array:
+    """Noise that makes rounding keep a faint change on average.
+
+    Weights that were quantized before lie on a grid, which the search finds again, so rounding them to the nearest
+    code would undo the change. The sign of that is an error no larger than the change. Other groups get no noise.
+    """
+    power = groups.mean(change.reshape(-1, len(groups.weights)).T ** 2)
+    is_undone = (power < (FAINT * line.scale) ** 2) & (groups.error(line) < 2 * power)
+    return jnp.where(is_undone, jax.random.uniform(key, groups.weights.shape, minval=-0.5, maxval=0.5), 0)
 
 
 def fit_scale(groups: Groups, stretches: np.ndarray) -> Line:
