@@ -113,8 +113,9 @@ def _read_gguf(path: Path, config: ModelConfig) -> tuple[LoraConfig, Factors]:
         raise ValueError("this GGUF holds no LoRA adapter")
     if (architecture := fields.get("general.architecture", str)) != config.architecture.replace("mistral", "llama"):
         raise ValueError(f"it is for a {architecture} model, not a {config.architecture} one")
-    if "adapter.alora.invocation_tokens" in file.metadata:
-        raise ValueError("an activated LoRA is not supported")
+    for key, value in file.metadata.items():
+        if key.endswith(("alora.invocation_tokens", "use_rslora")) and value is not False:
+            raise ValueError(f"{key} is not supported")
 
     rank = next((tensor.shape[0] for name, tensor in file.tensors.items() if name.endswith(".lora_a")), 1)
     factors = _match(file.tensors, gguf_adapter_name, config, rank)

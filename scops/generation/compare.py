@@ -39,7 +39,8 @@ def predict(model: LoadedModel, tokens: np.ndarray, dtype: DTypeLike, kernels: s
 
 @partial(jax.jit, static_argnames="transformer")
 def _log_probabilities(transformer: Transformer, variables: dict[str, Any], tokens: jax.Array) -> jax.Array:
-    return jax.nn.log_softmax(transformer.apply(variables, tokens[None]))[0]
+    logits: Any = transformer.apply(variables, tokens[None])
+    return jax.nn.log_softmax(logits[0])
 
 
 def distance(reference: np.ndarray, other: np.ndarray) -> Distance:

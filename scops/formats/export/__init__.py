@@ -12,6 +12,7 @@ from scops.formats.quantize import MIXES
 
 __all__ = ["export_model"]
 
+GGUF_WRITERS, FOLDER_WRITERS = (write_gguf_model, write_gguf_adapter), (write_hf_model, write_peft_adapter)
 FLOAT_TARGETS = {name: short[-1] for full, short in SHORT_NAMES.items() for name in (full, *short)}
 
 
@@ -24,13 +25,10 @@ def export_model(
     check_destination(out, force=force, sources=base_locations(model.source))
     if adapter_only and model.lora is None:
         raise UserError(f"{model.source} has no adapter to export: it is not a LoRA run, and no --adapter was given")
-    if is_gguf_name(out):
-        write = write_gguf_adapter if adapter_only else write_gguf_model
-    else:
-        write = write_peft_adapter if adapter_only else write_hf_model
+    write_model, write_adapter = GGUF_WRITERS if is_gguf_name(out) else FOLDER_WRITERS
     try:
         with staged(out, force=force) as draft:
-            write(model, draft, target)
+            (write_adapter if adapter_only else write_model)(model, draft, target)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror or error}") from None
     return target

@@ -107,10 +107,10 @@ def best_of(attempt: Callable[[jax.Array], tuple[Line, jax.Array]], options: np.
         new = attempt(option)
         return jax.tree.map(lambda ours, theirs: jnp.where(new[1] < best[1], ours, theirs), new, best), None
 
-    options = options.astype(np.float32)
-    shape = jax.eval_shape(attempt, options[0])[1].shape
+    tried = jnp.asarray(options, jnp.float32)
+    shape = jax.eval_shape(attempt, tried[0])[1].shape
     start = Line(jnp.zeros(shape), jnp.zeros(shape)), jnp.full(shape, jnp.inf, jnp.float32)
-    return jax.lax.scan(keep_better, start, options)[0][0]
+    return jax.lax.scan(keep_better, start, tried)[0][0]
 
 
 def to_float16(values: jax.Array) -> jax.Array:
