@@ -13,6 +13,13 @@ logger = logging.getLogger("pallas_ops")
 _announced: set[tuple[str, str, str]] = set()
 _is_quiet = ContextVar("is_quiet", default=False)
 
+# `with repeatable(True)` makes every kernel traced inside sum in a fixed order, at some cost in speed.
+repeatable = jax.make_user_context(default_value=False)
+
+
+class UnsupportedError(ValueError):
+    """An implementation was asked for by name, and cannot take these arguments."""
+
 
 def choose(op: str, requested: str, obstacles: Mapping[str, str | None]) -> str:
     """Pick an implementation of `op`.
@@ -29,9 +36,9 @@ def choose(op: str, requested: str, obstacles: Mapping[str, str | None]) -> str:
             reasons.append(f"{name} {reason}")
         return _announce(op, "xla", "; ".join(reasons))
     if requested != "xla" and requested not in obstacles:
-        raise ValueError(f"{op}: implementation {requested!r} is not one of {['auto', *obstacles, 'xla']}")
+        raise UnsupportedError(f"{op}: implementation {requested!r} is not one of {['auto', *obstacles, 'xla']}")
     if obstacle := obstacles.get(requested):
-        raise ValueError(f"{op}: {requested} {obstacle}")
+        raise UnsupportedError(f"{op}: {requested} {obstacle}")
     return _announce(op, requested, "as asked")
 
 

@@ -24,15 +24,15 @@ def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, *, causal: bool, scale: float
 ) -> jax.Array:
     length, key_positions = q.shape[1], jnp.arange(k.shape[1])
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    q, k, v = jnp.asarray(q), k.swapaxes(1, 2), v.swapaxes(1, 2)
+    segment_ids = None if segment_ids is None else jnp.asarray(segment_ids)
 
     def block(positions: jax.Array) -> jax.Array:
         visible = jnp.ones((1, positions.size, key_positions.size), bool)
         if causal:
             visible &= key_positions <= positions[:, None]
         if segment_ids is not None:
-            own = segment_ids[:, positions, None]
-            visible &= (own == segment_ids[:, None]) & (own >= 0)
+            visible &= segment_ids[:, positions, None] == segment_ids[:, None]
         return attend(q[:, positions], k, v, visible, scale)
 
     if length <= QUERY_BLOCK:

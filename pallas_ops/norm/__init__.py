@@ -1,15 +1,43 @@
 """RMSNorm, fused with the residual add."""
 
-from typing import Any
+from typing import overload
 
 import jax
 
-from pallas_ops.norm import reference
+from pallas_ops.dispatch import choose, dtype_obstacle
+from pallas_ops.norm import pallas, reference
+
+FEW_ROWS = 64  # Up to here a norm's time is its launch, which XLA shares with the ops around it.
 
 
+@overload
+def rms_norm(
+    x: jax.Array, gain: jax.Array, *, residual: None = None, eps: float = ..., implementation: str = ...
+) -> jax.Array: ...
+@overload
+def rms_norm(
+    x: jax.Array, gain: jax.Array, *, residual: jax.Array, eps: float = ..., implementation: str = ...
+) -> tuple[jax.Array, jax.Array]: ...
 def rms_norm(
     x: jax.Array, gain: jax.Array, *, residual: jax.Array | None = None, eps: float = 1e-6, implementation: str = "auto"
-) -> Any:
-    if residual is None:
-        return reference.rms_norm(x, gain, eps)
-    return reference.rms_norm(x + residual, gain, eps), x + residual
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """x over its root mean square on the last axis, times `gain`, computed in float32.
+
+    With a residual, returns the norm of `x + residual` and that sum. `implementation` is auto, pallas or xla.
+    """
+    if gain.shape != x.shape[-1:] or not x.size:
+        raise ValueError(f"gain {gain.shape} must match the last axis of a non-empty x {x.shape}")
+    if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
+        raise ValueError(f"residual {residual.dtype}{residual.shape} must match x {x.dtype}{x.shape}")
+
+    obstacle = dtype_obstacle(x.dtype)
+    if gain.size % pallas.WIDTH_UNIT or gain.size > pallas.MAX_WIDTH:
+        obstacle = f"needs a width that is a multiple of {pallas.WIDTH_UNIT} up to {pallas.MAX_WIDTH}, not {gain.size}"
+    elif implementation == "auto" and x.size <= FEW_ROWS * gain.size:
+        obstacle = obstacle or f"is no faster on {FEW_ROWS} rows or fewer"
+    if choose("norm", implementation, {"pallas": obstacle}) == "pallas":
+        normed, total = pallas.rms_norm(x, residual, gain, float(eps))
+    else:
+        total = None if residual is None else x + residual
+        normed = reference.rms_norm(x if total is None else total, gain, eps)
+    return normed if total is None else (normed, total)

@@ -1,49 +1,71 @@
 """Matrix products with GGML-quantized weights."""
 
-import dataclasses
-from typing import ClassVar
+import functools
+from collections.abc import Sequence
 
-import gguf
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
 
+from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.precision import dense_matmul
+from pallas_ops.quantized.matvec import matvec
+from pallas_ops.quantized.ptx import MAX_VECTORS
+from pallas_ops.quantized.weight import QuantizedWeight
 
+__all__ = ["QuantizedWeight", "quantized_matmul", "quantized_matmuls"]
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class QuantizedWeight:
-    """A [rows, columns] matrix in one of GGML's block types. Its array leaves are private."""
-
-    KINDS: ClassVar = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
-
-    blocks: jax.Array
-    values: jax.Array
-    kind: str = dataclasses.field(metadata={"static": True})
-    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def from_ggml(cls, data: np.ndarray | bytes, kind: str, shape: tuple[int, int]) -> "QuantizedWeight":
-        blocks = (np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.asarray(data)).reshape(shape[0], -1)
-        values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
-        return cls(jnp.asarray(blocks), jnp.asarray(values), kind, (int(shape[0]), int(shape[1])))
-
-    def to_ggml(self) -> np.ndarray:
-        """The bytes that `from_ggml` was given, as uint8 [rows, bytes of a row]."""
-        return np.asarray(self.blocks)
-
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        return self.values.astype(dtype)
-
-    def take(self, rows: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        return self.values[rows].astype(dtype)
-
-    @property
-    def nbytes(self) -> int:
-        return self.blocks.size
+MATVEC_ROWS = 4 * MAX_VECTORS  # Beyond this, reading the weights again for every 8 rows costs more than expanding them.
 
 
 def quantized_matmul(x: jax.Array, weight: QuantizedWeight, *, implementation: str = "auto") -> jax.Array:
-    return dense_matmul(x, jax.lax.stop_gradient(weight.dequantize(x.dtype)))
+    """`x @ weight.T` for x [..., columns], in the dtype of x, summed in float32.
+
+    It has a gradient for x, and keeps only the packed weight for it. `implementation` is auto, pallas, triton or xla.
+    """
+    return quantized_matmuls(x, [weight], implementation=implementation)[0]
+
+
+def quantized_matmuls(
+    x: jax.Array, weights: Sequence[QuantizedWeight], *, implementation: str = "auto"
+) -> list[jax.Array]:
+    """`quantized_matmul` with each weight, of any mix of types. A few rows take one kernel for them all."""
+    if any(x.shape[-1:] != weight.shape[1:] for weight in weights):
+        raise ValueError(f"x {x.shape} must end in the columns of the weights {[weight.shape for weight in weights]}")
+    chosen = choose("quantized matmul", implementation, {"pallas": dtype_obstacle(x.dtype)})
+    products = _matmuls(chosen, x.reshape(-1, x.shape[-1]), tuple(weights))
+    return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
+
+
+def expand(weight: QuantizedWeight, before: jax.Array, implementation: str) -> jax.Array:
+    """The dense weight, made just before it meets `before`.
+
+    Without the barriers XLA would expand every weight early, or once for both passes, and hold them all.
+    """
+    weight, before = jax.lax.optimization_barrier((weight, before))
+    return jax.lax.optimization_barrier(weight.dequantize(before.dtype))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmuls(implementation: str, x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
+    if implementation == "xla" or not 0 < len(x) <= MATVEC_ROWS:
+        return [dense_matmul(x, expand(weight, x, implementation)) for weight in weights]
+    parts = [matvec(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)]
+    return [jnp.concatenate(products).astype(x.dtype) for products in zip(*parts, strict=True)]
+
+
+def _forward(
+    implementation: str, x: jax.Array, weights: tuple[QuantizedWeight, ...]
+) -> tuple[list[jax.Array], tuple[QuantizedWeight, ...]]:
+    return _matmuls(implementation, x, weights), weights
+
+
+def _backward(
+    implementation: str, weights: tuple[QuantizedWeight, ...], cotangents: list[jax.Array]
+) -> tuple[jax.Array, None]:
+    pairs = zip(cotangents, weights, strict=True)
+    return functools.reduce(
+        jnp.add, (dense_matmul(dy, expand(weight, dy, implementation).T) for dy, weight in pairs)
+    ), None
+
+
+_matmuls.defvjp(_forward, _backward)

@@ -1,0 +1,102 @@
+"""Which blocks of scores attention computes, and which multiprocessor takes each."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic import Ref
+
+BLOCK = 128  # the queries (forward) or keys (backward) of a tile; lengths are padded to a multiple of it
+ROWS = 64  # of those, each consumer warpgroup has this many
+CONSUMERS = BLOCK // ROWS
+
+
+class Segments(NamedTuple):
+    """A query sees the keys that have its id."""
+
+    q: jax.Array  # [batch, queries]
+    kv: jax.Array  # [batch, keys]
+
+
+class Tile(NamedTuple):
+    batch: jax.Array
+    head: jax.Array
+    block: jax.Array
+
+
+class Progress(NamedTuple):
+    """How many tiles, and how many streamed blocks, a warpgroup has been through."""
+
+    tiles: jax.Array
+    turns: jax.Array
+
+
+class Tiles(NamedTuple):
+    """All the tiles of a kernel, dealt to a persistent grid in pairs.
+
+    Under a causal mask the first block is the cheapest and the last the dearest, so a pair from the two ends
+    always costs the same. Neighbouring pairs share a head, and so find its keys or queries in the L2 cache.
+    """
+
+    batch: int
+    heads: int
+    blocks: int
+
+    @property
+    def pairs(self) -> int:
+        return self.batch * self.heads * math.ceil(self.blocks / 2)
+
+    def loop(self, workers: int, visit: Callable[[Tile, Progress], Progress]) -> Progress:
+        """Visit this worker's tiles. With one worker for each head, a head's tiles never run side by side."""
+        worker, per_head = lax.axis_index("workers"), math.ceil(self.blocks / 2)
+        by_head = workers == self.batch * self.heads
+
+        def visit_pair(round: jax.Array, done: Progress) -> Progress:
+            pair = worker * per_head + round if by_head else round * workers + worker
+            row, low = lax.div(pair, per_head), lax.rem(pair, per_head)
+            batch, head, high = lax.div(row, self.heads), lax.rem(row, self.heads), self.blocks - 1 - low
+
+            def visit_end(end: jax.Array, done: Progress) -> Progress:
+                return visit(Tile(batch, head, lax.select(end == 0, high, low)), done)
+
+            return lax.fori_loop(0, jnp.where(low == high, 1, 2), visit_end, done)
+
+        start = Progress(jnp.int32(0), jnp.int32(0))
+        return lax.fori_loop(0, lax.div(self.pairs - worker + workers - 1, workers), visit_pair, start)
+
+
+def spans(own: jax.Array, other: jax.Array, other_block: int) -> jax.Array:
+    """For each block of `own` ids, the first and past-the-last blocks of `other` that may share an id with it.
+
+    Returns [batch, blocks, 2]. Ids are compared unsigned, so that padding marked -1 sorts after the documents.
+    """
+    own = own.astype(jnp.uint32).reshape(len(own), -1, 1, BLOCK)
+    other = other.astype(jnp.uint32).reshape(len(other), 1, -1, other_block)
+    meet = (own.min(-1) <= other.max(-1)) & (other.min(-1) <= own.max(-1))
+    return jnp.stack([meet.argmax(-1), meet.shape[-1] - meet[..., ::-1].argmax(-1)], -1).astype(jnp.int32)
+
+
+def specialize(producer: Callable[[], None], consumer: Callable[[jax.Array], None]) -> None:
+    """Run one warp of the last warpgroup as the producer of copies, and hand that warpgroup's registers to the consumers."""
+    warpgroup = lax.axis_index("warpgroup")
+
+    @pl.when(warpgroup == CONSUMERS)
+    def produce() -> None:
+        plgpu.set_max_registers(24, action="decrease")
+        plgpu.warp_map(lambda warp: pl.when(warp == 0)(producer))
+
+    @pl.when(warpgroup < CONSUMERS)
+    def consume() -> None:
+        plgpu.set_max_registers(240, action="increase")
+        consumer(warpgroup)
+
+
+def head_rows(array: Ref, batch: jax.Array, head: jax.Array, start: jax.Array, size: int) -> Ref:
+    """[size, dim] of an array [batch, length, heads, dim]."""
+    return array.at[batch, pl.ds(start, size), head]

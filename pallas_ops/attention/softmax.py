@@ -1,0 +1,61 @@
+"""Tiles of scores in registers: their masks, and the softmax that is built up over them."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic import Index, Ref, filled, load, spread
+
+TILE = plgpu.Layout.WGMMA  # how the tensor cores leave a result in registers
+PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
+LOG2_E = math.log2(math.e)  # The hardware's exponential is base 2.
+FLOOR = -1e30  # a maximum below every score, yet finite, so that a hidden row gives 0 and not NaN
+
+
+def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
+    return spread(vector, like.shape, (0,), TILE)
+
+
+def along_columns(vector: Ref, like: jax.Array) -> jax.Array:
+    """Load one value for each column."""
+    return spread(load(vector, PER_COLUMN), like.shape, (1,), TILE)
+
+
+def left_of(diagonal: Index, like: jax.Array) -> jax.Array:
+    """Where column < row + diagonal."""
+    row, column = (plgpu.broadcasted_iota(jnp.int32, (len(like), 8), axis, layout=TILE) for axis in (0, 1))
+    # Every eighth column is in the same thread, so four registers and some constants stand for all the indices.
+    margin = lax.optimization_barrier(row + diagonal - column)
+    return jnp.concatenate([margin > start for start in range(0, like.shape[1], 8)], axis=1)
+
+
+def same_segment(row_ids: Ref, column_ids: Ref, like: jax.Array) -> jax.Array:
+    return along_rows(load(row_ids, PER_ROW), like) == along_columns(column_ids, like)
+
+
+class Softmax(NamedTuple):
+    """Each row's largest scaled score so far, in base 2, and its sum of exponentials relative to that."""
+
+    peak: jax.Array
+    total: jax.Array
+
+    @classmethod
+    def start(cls, rows: int) -> "Softmax":
+        return cls(filled((rows,), FLOOR, PER_ROW), filled((rows,), 0, PER_ROW))
+
+    def update(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
+        """Take in a tile. Returns its unnormalized weights too, and the factor by which earlier sums shrink."""
+        peak = jnp.maximum(self.peak, scores.max(axis=1) * (scale * LOG2_E))
+        weights = jnp.exp2(scores * (scale * LOG2_E) - along_rows(peak, scores))
+        shrink = jnp.exp2(self.peak - peak)
+        return Softmax(peak, self.total * shrink + weights.sum(axis=1)), weights, shrink
+
+    def normalize(self, weighted: jax.Array) -> jax.Array:
+        return weighted * along_rows(1 / jnp.maximum(self.total, 1e-30), weighted)
+
+    def log_total(self) -> jax.Array:
+        return self.peak + jnp.log2(jnp.maximum(self.total, 1e-30))

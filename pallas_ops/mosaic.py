@@ -1,0 +1,145 @@
+"""What every Mosaic GPU kernel here shares: the launch, shared-memory tiles and a ring of buffers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src import config as jax_config
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mosaic
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+type Ref = Any  # Pallas has no public type for a view of memory
+type Index = int | jax.Array
+
+
+def kernel(body: Callable[..., None], *, name: str, **launch: Any) -> Callable[..., Any]:
+    """`plgpu.kernel`, with layouts spelled out rather than inferred, and with no barrier but those written.
+
+    So between a store to shared memory and a read by another warp there must be a barrier or `commit_smem`.
+    """
+    params = plgpu.CompilerParams(
+        approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+    )
+    return plgpu.kernel(body, compiler_params=params, kernel_name=name, **launch)
+
+
+def is_interpreted() -> bool:
+    """Whether the kernel being traced will run in `plgpu.force_gpu_interpret_mode`."""
+    return jax_config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def multiprocessors() -> int:
+    """How many blocks fill the card. The interpreter gets one: it sees races between blocks that are none."""
+    return 1 if is_interpreted() else getattr(jax.local_devices()[0], "core_count", 132)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory in the 128-byte swizzle, which the tensor cores read without bank conflicts."""
+    tile = (8, 128 // jnp.dtype(dtype).itemsize)
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)))
+
+
+def tiled(*, warps: tuple[int, ...], lanes: tuple[int, ...], vector: int) -> Any:
+    """A register layout, from how many of a warpgroup's 4 warps and of a warp's 32 lanes go along each axis.
+
+    Each thread holds `vector` neighbours on the last axis. Warps and lanes that are left over hold copies.
+    """
+    rank = len(warps)
+    thread_tile = (1,) * (rank - 1) + (vector,)
+    warp_tile = tuple(count * size for count, size in zip(lanes, thread_tile, strict=True))
+    tile = tuple(count * size for count, size in zip(warps, warp_tile, strict=True))
+    layout = mosaic.TiledLayout(
+        plgpu.Tiling((tile, warp_tile, thread_tile)),
+        warp_dims=(plgpu.Replicated(4 // math.prod(warps)), *range(-3 * rank, -2 * rank)),
+        lane_dims=(plgpu.Replicated(32 // math.prod(lanes)), *range(-2 * rank, -rank)),
+        vector_dim=-1,
+        _check_canonical=False,
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def load(memory: Ref, layout: Any) -> jax.Array:
+    """Read plain memory, global or shared, straight into `layout`."""
+    return plgpu.load(memory, layout=layout, optimized=False)
+
+
+def fetch(source: Ref, buffer: Ref, barrier: Ref) -> None:
+    """Start a copy to shared memory. Being in bounds, a contiguous one needs no tensor map, and is much cheaper."""
+    plgpu.copy_gmem_to_smem(source, buffer, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def filled(shape: tuple[int, ...], value: float, layout: Any, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """A constant in registers. A loop's carry needs its layout from the start."""
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
+def spread(vector: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...], layout: Any) -> jax.Array:
+    """Broadcast `vector`, which runs along `axes`, to `shape`. No data moves: its layout is `layout` reduced."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, axes), layout)
+
+
+def set_accumulator(accumulator: Ref, value: jax.Array) -> None:
+    if is_interpreted():  # The interpreter lacks this op, and keeps accumulators in plain memory.
+        jax.ref.set(accumulator, ..., value)
+    else:
+        accumulator[...] = value
+
+
+def store_through(staging: Ref, value: jax.Array, destination: Ref, *, add: bool = False) -> None:
+    """Send registers to global memory by way of the copy engine. End the kernel with `wait_smem_to_gmem(0)`."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    staging[...] = value
+    plgpu.commit_smem()
+    if add and is_interpreted():  # The interpreter's copy engine cannot add.
+        destination[...] += staging[...]
+    else:
+        plgpu.copy_smem_to_gmem(staging, destination, reduction_op="add" if add else None)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ring:
+    """The barriers of buffers that one warpgroup fills and others read. Turn n uses slot n % stages."""
+
+    full: Ref
+    empty: Ref
+
+    @classmethod
+    def allocate(cls, stages: int, *, copies: int, readers: int) -> "Ring":
+        return cls(
+            plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=readers, num_barriers=stages),
+        )
+
+    @property
+    def stages(self) -> int:
+        return self.full.shape[0]
+
+    def slot(self, turn: Index) -> jax.Array:
+        return lax.rem(turn, self.stages)
+
+    def fill(self, turn: Index, *copies: tuple[Ref, Ref]) -> None:
+        """Once the slot is free, start each copy from global memory to that slot of its buffer."""
+        slot = self.slot(turn)
+        pl.when(turn >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
+        for source, buffer in copies:
+            fetch(source, buffer.at[slot], self.full.at[slot])
+
+    def drain(self, turns: Index) -> None:
+        """Wait for the last releases: a kernel may not end with arrivals that nobody saw."""
+        for slot in range(self.stages):
+            pl.when(slot < turns)(lambda slot=slot: plgpu.barrier_wait(self.empty.at[slot]))
+
+    def wait(self, turn: Index) -> jax.Array:
+        """Wait for the data of `turn`, and return its slot."""
+        plgpu.barrier_wait(self.full.at[slot := self.slot(turn)])
+        return slot
+
+    def release(self, turn: Index) -> None:
+        plgpu.barrier_arrive(self.empty.at[self.slot(turn)])

@@ -1,0 +1,136 @@
+"""RMSNorm with the residual add, forward and backward, each in one pass over memory.
+
+A row lives in registers: in one warp if it is narrow, or across a warpgroup if it is wide. There is no shared
+memory and no pipeline, since enough rows are in flight to fill the memory bus, which is what bounds both kernels.
+The backward pass recomputes the RMS, and each block sums the gain's gradient over the rows that it visits.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_ops.mosaic import Ref, filled, kernel, load, multiprocessors, spread, tiled
+
+WIDTH_UNIT, MAX_WIDTH = 16, 16384
+BACKWARD_BLOCKS = 4  # on each multiprocessor
+
+
+class Rows(NamedTuple):
+    """The rows that a warpgroup holds at once, and their layout."""
+
+    count: int
+    width: int
+    layout: Any
+
+    @classmethod
+    def of(cls, width: int) -> "Rows":
+        warps = 4 if width > 1024 and width % 256 == 0 else 1
+        lanes = math.gcd(32, width // (8 if width < 256 else 2 * warps))
+        vector = math.gcd(8, width // (warps * lanes))
+        layout = tiled(warps=(4 // warps, warps), lanes=(32 // lanes, lanes), vector=vector)
+        return cls(128 // (warps * lanes), width, layout)
+
+    def at(self, array: Ref, block: jax.Array) -> Ref:
+        return array.at[pl.ds(block * self.count, self.count)]
+
+    def read(self, array: Ref, block: jax.Array) -> jax.Array:
+        return load(self.at(array, block), self.layout).astype(jnp.float32)
+
+    def gain(self, gain: Ref) -> jax.Array:
+        return spread(load(gain, self.layout.reduce(0)), (self.count, self.width), (1,), self.layout)
+
+    def mean(self, x: jax.Array) -> jax.Array:
+        return x.sum(axis=1) * (1 / self.width)
+
+    def each(self, per_row: jax.Array) -> jax.Array:
+        return spread(per_row, (self.count, self.width), (0,), self.layout)
+
+
+def rms_norm(
+    x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float
+) -> tuple[jax.Array, jax.Array | None]:
+    """The normed sum, and with a residual the sum itself."""
+    width = x.shape[-1]
+    rows = x.size // width
+
+    def as_blocks(array: jax.Array) -> jax.Array:
+        return jnp.pad(array.reshape(rows, width), ((0, -rows % Rows.of(width).count), (0, 0)))
+
+    results = _norm(eps, *jax.tree.map(as_blocks, (x, residual)), gain.astype(jnp.float32))
+    return jax.tree.map(lambda result: result[:rows].reshape(x.shape), results)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(
+    eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    rows, like_x = Rows.of(x.shape[1]), jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+    def body(x: Ref, residual: Ref, gain: Ref, normed: Ref, total: Ref) -> None:
+        block = lax.axis_index("blocks")
+        values = rows.read(x, block)
+        if residual is not None:
+            rounded = (values + rows.read(residual, block)).astype(total.dtype)
+            rows.at(total, block)[...] = rounded
+            values = rounded.astype(jnp.float32)
+        inverse_rms = rows.each(lax.rsqrt(rows.mean(values * values) + eps))
+        rows.at(normed, block)[...] = (values * inverse_rms * rows.gain(gain)).astype(normed.dtype)
+
+    outputs = (like_x, None if residual is None else like_x)
+    launch = kernel(body, name="norm_forward", out_type=outputs, grid=(len(x) // rows.count,), grid_names=("blocks",))
+    return launch(x, residual, gain)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(
+    eps: float, total: jax.Array, gain: jax.Array, d_normed: jax.Array, d_total: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    rows = Rows.of(total.shape[1])
+    blocks = len(total) // rows.count
+    workers = min(blocks, BACKWARD_BLOCKS * multiprocessors())
+
+    def body(total: Ref, gain: Ref, d_normed: Ref, d_total: Ref, dx: Ref, d_gains: Ref) -> None:
+        worker = lax.axis_index("workers")
+
+        def visit(round: jax.Array, d_gain: jax.Array) -> jax.Array:
+            block = round * workers + worker
+            values, upstream = rows.read(total, block), rows.read(d_normed, block)
+            passed_on = 0 if d_total is None else rows.read(d_total, block)
+            inverse_rms = lax.rsqrt(rows.mean(values * values) + eps)
+            weighted = upstream * rows.gain(gain)
+            along = rows.mean(weighted * values) * inverse_rms * inverse_rms
+            gradient = (weighted - values * rows.each(along)) * rows.each(inverse_rms)
+            rows.at(dx, block)[...] = (gradient + passed_on).astype(dx.dtype)
+            return d_gain + upstream * values * rows.each(inverse_rms)
+
+        rounds = lax.div(blocks - worker + workers - 1, workers)
+        rows.at(d_gains, worker)[...] = lax.fori_loop(
+            0, rounds, visit, filled((rows.count, rows.width), 0, rows.layout)
+        )
+
+    outputs = (
+        jax.ShapeDtypeStruct(total.shape, total.dtype),
+        jax.ShapeDtypeStruct((workers * rows.count, rows.width), jnp.float32),
+    )
+    launch = kernel(body, name="norm_backward", out_type=outputs, grid=(workers,), grid_names=("workers",))
+    dx, d_gains = launch(total, gain, d_normed, d_total)
+    return dx, d_gains.sum(axis=0)
+
+
+def _forward_saving(eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array) -> tuple[Any, Any]:
+    normed, total = _forward(eps, x, residual, gain)
+    return (normed, total), (x if total is None else total, gain)
+
+
+def _pullback(eps: float, saved: tuple[jax.Array, jax.Array], cotangents: Any) -> tuple[jax.Array | None, ...]:
+    dx, d_gain = _backward(eps, *saved, *cotangents)
+    return dx, None if cotangents[1] is None else dx, d_gain
+
+
+_norm = jax.custom_vjp(lambda *arguments: _forward(*arguments), nondiff_argnums=(0,))
+_norm.defvjp(_forward_saving, _pullback)

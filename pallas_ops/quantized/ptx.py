@@ -1,0 +1,81 @@
+"""The two PTX instructions that the matvec needs and Pallas lacks, each beside its meaning in plain JAX.
+
+`plgpu.mma` and `plgpu.wgmma` give all four warps the same right-hand side, and so need 64 rows of weights.
+Here each warp takes other columns of the same 16 rows, which lets even a small matrix fill the card.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mosaic
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+
+from pallas_ops.mosaic import is_interpreted, tiled
+
+MAX_VECTORS = 8
+FRAGMENT = tiled(warps=(4, 1, 1), lanes=(1, 8, 4), vector=2)  # [4 warps, 16 rows, 8]
+
+
+def vectors_layout(count: int) -> Any:
+    """[4 warps, count, 16 columns]. The lanes that would hold further vectors repeat these."""
+    return tiled(warps=(4, 1, 1), lanes=(1, count, 4), vector=4)
+
+
+def warp_mma(total: jax.Array, pairs: jax.Array, vectors: jax.Array) -> jax.Array:
+    """total[w, r, v] + the sum over c of weights[w, r, c] * vectors[w, v, c].
+
+    `pairs` is int32: each word holds two weights that have the dtype of `vectors`.
+    """
+    if is_interpreted():
+        repeated = jnp.tile(vectors, (1, MAX_VECTORS // vectors.shape[1], 1)).astype(jnp.float32)
+        return total + jnp.einsum("wrc,wvc->wrv", pairs.view(vectors.dtype).astype(jnp.float32), repeated)
+
+    kind = "bf16" if vectors.dtype == jnp.bfloat16 else "f16"
+    operands = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}"
+    instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
+
+    @plgpu.inline_mgpu(
+        arg_types=(FRAGMENT, FRAGMENT, vectors_layout(vectors.shape[1])),
+        return_type=plgpu.ShapeDtypeStruct(total.shape, jnp.float32, FRAGMENT),
+    )
+    def multiply(_: Any, total: Any, pairs: Any, vectors: Any) -> Any:
+        f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
+        # A thread has two words of each of two rows. The instruction wants them word by word.
+        weights = [_words(pairs, i32)[index] for index in (0, 2, 1, 3)]
+        arguments = [*weights, *_words(vectors, i32), *_words(total, f32)]
+        constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
+        sums = llvm.inline_asm(llvm.StructType.get_literal([f32] * 4), arguments, instruction, constraints)
+        return _like(total, [llvm.extractvalue(f32, sums, [index]) for index in range(4)])
+
+    return multiply(total, pairs, vectors)
+
+
+def mask_and_set(words: jax.Array, mask: int, bits: int) -> jax.Array:
+    """`words & mask | bits` as one instruction. Left to itself, ptxas spends one on each constant."""
+    if is_interpreted():
+        return words & mask | bits
+
+    @plgpu.inline_mgpu(arg_types=(FRAGMENT,), return_type=plgpu.ShapeDtypeStruct(words.shape, jnp.int32, FRAGMENT))
+    def combine(_: Any, words: Any) -> Any:
+        i32, instruction = ir.IntegerType.get_signless(32), f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;"
+        return _like(words, [llvm.inline_asm(i32, [word], instruction, "=r,r") for word in _words(words, i32)])
+
+    return combine(words)
+
+
+def _like(array: Any, words: list[ir.Value]) -> Any:
+    """The inverse of `_words`."""
+    registers = array.registers.copy()
+    for index, pair in enumerate(itertools.batched(words, 2)):
+        registers.flat[index] = vector.from_elements(registers.flat[index].type, pair)
+    return mosaic.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=array.is_signed)
+
+
+def _words(array: Any, word: ir.Type) -> list[ir.Value]:
+    """A thread's part of `array`, whose registers are all 64 bits wide, as 32-bit values."""
+    doubles = [vector.bitcast(ir.VectorType.get((2,), word), register) for register in array.registers.flat]
+    return [vector.extract(double, [], [half]) for double in doubles for half in (0, 1)]

@@ -1,0 +1,174 @@
+"""A quantized matrix, repacked without loss into the order in which the tensor cores want it.
+
+Sixteen rows make a *strip*. The strips are laid end to end and cut into *tiles* of 16 by 256 weights, so a width
+that is no multiple of 256 wastes nothing. A tile is 16 *slices* of 16 by 16, each one tensor-core operand. Its codes
+are split in *planes*, the low 4 bits and the rest, and a plane of b bits is b arrays of 16 by 16 half-words, each
+with 16 / b slices side by side in its bits. So one shift and one mask turn a 32-bit word into two weights.
+"""
+
+import dataclasses
+import functools
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_ops.mosaic import Ref
+from pallas_ops.quantized.kinds import KINDS, Blocks, Kind
+
+STRIP = SLICE = 16
+TILE_COLUMNS = 256
+STEP_TILES = 4  # the matvec reads this many at once, one for each warp
+
+
+class Tiles(NamedTuple):
+    """As arrays, or as views of memory."""
+
+    codes: Ref  # int32 [tiles, bits, 16 rows, 8 pairs of columns]
+    coarse: Ref  # float16 [tiles, terms * blocks in a tile, 16 rows]
+    fine: Ref  # int32 [tiles, 4, 16 rows], four multipliers a word; None unless a K-quant
+
+
+class Plane(NamedTuple):
+    shift: int  # its lowest bit in a code, and its first array in a tile
+    width: int
+
+
+def planes(kind: Kind) -> list[Plane]:
+    return [Plane(0, 4)] + [Plane(4, kind.bits - 4)] * (kind.bits > 4)
+
+
+def window(columns: int) -> int:
+    """How many consecutive tiles are sure to hold a whole strip, wherever in a tile it starts."""
+    latest_start = -np.gcd(columns, TILE_COLUMNS) % TILE_COLUMNS
+    return int(-(-(latest_start + columns) // TILE_COLUMNS))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedWeight:
+    """A frozen [rows, columns] matrix in one of GGML's block types. It is a pytree, and its leaves are private."""
+
+    KINDS: ClassVar[tuple[str, ...]] = tuple(KINDS)
+
+    tiles: Tiles
+    kind: str = dataclasses.field(metadata={"static": True})
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_ggml(cls, data: np.ndarray | jax.Array | bytes, kind: str, shape: tuple[int, int]) -> "QuantizedWeight":
+        """Repack a tensor's bytes, as they stand in a GGUF file, on the default device."""
+        if kind not in KINDS:
+            raise ValueError(f"{kind!r} is not one of the packed types: {', '.join(KINDS)}")
+        layout, (rows, columns) = KINDS[kind], map(int, shape)
+        if rows < 1 or columns < 1 or columns % layout.block_weights:
+            raise ValueError(f"a {kind} matrix needs columns in multiples of {layout.block_weights}, not {shape}")
+        array = data if isinstance(data, np.ndarray | jax.Array) else np.frombuffer(data, np.uint8)
+        if array.dtype != np.uint8 or array.size != (size := layout.file_bytes((rows, columns))):
+            size = layout.file_bytes((rows, columns))
+            raise ValueError(f"a {kind} matrix of {shape} is {size} uint8 values, not {array.size} of {array.dtype}")
+        return cls(_repack(array.reshape(rows, size // rows), layout), kind, (rows, columns))
+
+    def to_ggml(self) -> np.ndarray:
+        """The bytes that `from_ggml` was given, as uint8 [rows, bytes of a row]."""
+        return np.asarray(_restore(self))
+
+    @functools.partial(jax.jit, static_argnames="dtype")
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The dense matrix. In float32 it equals GGML's exactly."""
+        return _to_rows(_values(self.tiles, KINDS[self.kind]).astype(dtype), self.shape)
+
+    @functools.partial(jax.jit, static_argnames="dtype")
+    def take(self, rows: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """`dequantize(dtype)[rows]`, reading only those rows."""
+        columns = self.shape[1]
+
+        def one(row: jax.Array) -> jax.Array:
+            tile, slices = jnp.divmod(row // STRIP * (columns // SLICE), TILE_COLUMNS // SLICE)
+            tiles = jnp.minimum(tile + jnp.arange(window(columns)), len(self.tiles.codes) - 1)
+            own = jax.tree.map(lambda array: array[tiles, :, row % STRIP][:, :, None], self.tiles)
+            values = _values(own, KINDS[self.kind]).ravel()
+            return values if values.size == columns else lax.dynamic_slice_in_dim(values, slices * SLICE, columns)
+
+        return jax.vmap(one)(rows.ravel()).astype(dtype).reshape(*rows.shape, columns)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self.tiles))
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def _repack(data: jax.Array, kind: Kind) -> Tiles:
+    rows, blocks_in_tile = len(data), TILE_COLUMNS // kind.block_weights
+    columns = data.shape[1] // kind.block_bytes * kind.block_weights
+    strips = jnp.pad(data, ((0, -rows % STRIP), (0, 0))).reshape(
+        -1, STRIP, data.shape[1] // kind.block_bytes, kind.block_bytes
+    )
+    blocks = strips.swapaxes(1, 2).reshape(-1, STRIP, kind.block_bytes)
+    count = max(-(-len(blocks) // blocks_in_tile), window(columns) + -window(columns) % STEP_TILES)
+    blocks = jnp.pad(blocks, ((0, count * blocks_in_tile - len(blocks)), (0, 0), (0, 0)))
+    parts = kind.unpack(blocks.reshape(-1, kind.block_bytes))
+
+    slices = parts.codes.reshape(count, blocks_in_tile, STRIP, -1, SLICE).swapaxes(2, 3).astype(jnp.uint16)
+    halves = [
+        ((slices >> shift & (1 << width) - 1).reshape(count, width, -1, STRIP, SLICE) << _positions(width)).sum(
+            2, jnp.uint16
+        )
+        for shift, width in planes(kind)
+    ]
+    coarse = parts.coarse.reshape(count, blocks_in_tile, STRIP, kind.terms).transpose(0, 3, 1, 2)
+    fine = None if parts.fine is None else parts.fine.view(jnp.int32).reshape(count, STRIP, 4).swapaxes(1, 2)
+    return Tiles(jnp.concatenate(halves, axis=1).view(jnp.int32), coarse.reshape(count, -1, STRIP), fine)
+
+
+@jax.jit
+def _restore(weight: QuantizedWeight) -> jax.Array:
+    kind, (_, coarse, fine) = KINDS[weight.kind], weight.tiles
+    codes = _to_rows(_codes(weight.tiles, kind).astype(jnp.uint8), weight.shape).reshape(-1, kind.block_weights)
+
+    def by_block(fields: jax.Array) -> jax.Array:
+        """[tiles, blocks in a tile, rows, fields] to the file's order."""
+        strips = fields.reshape(-1, *fields.shape[2:])[: -(-weight.shape[0] // STRIP) * (len(codes) // weight.shape[0])]
+        ordered = strips.reshape(-1, len(codes) // weight.shape[0], *fields.shape[2:]).swapaxes(1, 2)
+        return ordered.reshape(-1, fields.shape[-1])[: len(codes)]
+
+    coarse = by_block(coarse.reshape(len(coarse), kind.terms, -1, STRIP).transpose(0, 2, 3, 1))
+    fine = None if fine is None else by_block(fine.swapaxes(1, 2)[:, None]).view(jnp.int8)
+    return kind.pack(Blocks(codes, coarse, fine)).reshape(weight.shape[0], -1)
+
+
+def _positions(width: int) -> jax.Array:
+    """Where in a half-word each of its slices lies."""
+    return jnp.arange(0, 16, width, dtype=jnp.uint16)[:, None, None]
+
+
+def _codes(tiles: Tiles, kind: Kind) -> jax.Array:
+    """[tiles, 16 slices, rows, 16 columns]."""
+    halves = tiles.codes.view(jnp.uint16)[:, :, None]
+    parts = [
+        (halves[:, shift : shift + width] >> _positions(width) & (1 << width) - 1) << shift
+        for shift, width in planes(kind)
+    ]
+    return functools.reduce(jnp.add, (part.reshape(len(part), -1, *part.shape[3:]) for part in parts))
+
+
+def _values(tiles: Tiles, kind: Kind) -> jax.Array:
+    """Float32, shaped like `_codes`."""
+    count, _, rows = tiles.coarse.shape
+    terms = tiles.coarse.astype(jnp.float32).reshape(count, kind.terms, -1, rows)
+    if tiles.fine is not None:
+        signed_bytes = tiles.fine[:, :, None] << jnp.arange(24, -8, -8)[:, None] >> 24
+        terms *= signed_bytes.reshape(count, kind.terms, -1, rows).astype(jnp.float32)
+    terms = jnp.repeat(terms, kind.group // SLICE, axis=2)[..., None]
+    values = terms[:, 0] * (_codes(tiles, kind).astype(jnp.float32) - kind.zero)
+    return values + kind.offset_sign * terms[:, 1] if kind.terms == 2 else values
+
+
+def _to_rows(slices: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    rows, columns = shape
+    strips, per_strip = -(-rows // STRIP), columns // SLICE
+    ordered = slices.reshape(-1, STRIP, SLICE)[: strips * per_strip].reshape(strips, per_strip, STRIP, SLICE)
+    return ordered.swapaxes(1, 2).reshape(-1, columns)[:rows]

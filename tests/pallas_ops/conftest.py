@@ -1,0 +1,56 @@
+"""One set of cases for every implementation: each test takes `backend`, and compares with float64."""
+
+import contextlib
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+
+@dataclasses.dataclass
+class Backend:
+    name: str
+    implementation: str
+
+    def check(self, function, arguments, oracle, tolerance):
+        """Hold each result of `function` to the oracle's, by relative error. "lowered" only lowers it for CUDA."""
+        if self.name == "lowered":
+            lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+            assert "mosaic_gpu" in lowered.as_text()
+            return
+        with interpreter() if self.name == "interpreted" else contextlib.nullcontext():
+            results = jax.block_until_ready(jax.jit(function)(*arguments))
+        for index, (result, expected) in enumerate(
+            zip(jax.tree.leaves(results), jax.tree.leaves(oracle()), strict=True)
+        ):
+            assert result.shape == expected.shape
+            error = np.linalg.norm(np.asarray(result, np.float64) - expected)
+            # The second term is for results that are zero by cancellation, such as dq at length 1.
+            assert error <= tolerance * np.linalg.norm(expected) + (1e-4 if abs(expected).max() < 1e-12 else 0), (
+                f"result {index} is off by {error / np.linalg.norm(expected):.2g}"
+            )
+
+
+@contextlib.contextmanager
+def interpreter():
+    """Runs each kernel's own body on the CPU. A race or a read out of bounds raises, and unwritten memory is NaN."""
+    try:
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
+            yield
+    finally:
+        from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
+
+        reset_gpu_interpret_mode_state()
+
+
+@pytest.fixture(params=["xla", "lowered", "interpreted", "gpu"])
+def backend(request):
+    """A test may ask for others, as in `parametrize("backend", ["cudnn"], indirect=True)`."""
+    name = request.param
+    if name in ("gpu", "cudnn", "triton"):
+        request.getfixturevalue("gpu")
+    if name == "interpreted" and (jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu"):
+        pytest.skip("the interpreter needs jax 0.12.1 on a CPU")
+    return Backend(name, "pallas" if name in ("lowered", "interpreted", "gpu") else name)
