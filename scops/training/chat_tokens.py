@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from model.layers import Matrix
 from pallas_ops import QuantizedWeight
 from scops.data import Dataset
 from scops.formats import LoadedModel
@@ -43,7 +42,7 @@ def warn_of_untrained_chat_tokens(base: LoadedModel, tokenizer: Tokenizer, data:
 
 
 @jax.jit
-def _distances(head: Matrix, tokens: jax.Array) -> jax.Array:
+def _distances(head: jax.Array | QuantizedWeight, tokens: jax.Array) -> jax.Array:
     """[vocabulary, tokens], a block of rows at a time, so that a packed head is never whole in float32."""
 
     def rows(ids: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from model.transformer import REMAT_LEVELS
-from pallas_ops.dispatch import quiet
+from pallas_ops.dispatch import quiet, repeatable
 from scops.errors import UserError
 from scops.training.job import Job
 from scops.training.placement import device, nbytes, placed
@@ -102,14 +102,16 @@ def room() -> int:
 
 
 def in_units(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    return f"{size / unit:.1f} {name}"
 
 
 def _compile(job: Job, level: str) -> CompiledStep:
     step = dataclasses.replace(job.step, model=job.step.model.clone(remat=level))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, job.state_shapes)
     jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=(shardings, None))
-    run = jitted.lower(job.state_shapes, placed(job.frozen), job.batch_shapes).compile(compiler_options(job))
+    with repeatable(job.config.train.deterministic):
+        run = jitted.lower(job.state_shapes, placed(job.frozen), job.batch_shapes).compile(compiler_options(job))
     sizes: Any = run.memory_analysis()
     outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return CompiledStep(step, run, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + outputs)

@@ -1,6 +1,7 @@
 """Saving the train state in the background, and bringing it back."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +26,7 @@ class Saver:
         self._folder, self._store, self._keep = folder, folder.checkpoints, keep
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
+        logging.getLogger("absl").addFilter(_has_no_traceback)
 
     def save(self, step: int, state: TrainState, tokens: int) -> None:
         """Returns once the state is copied to the host, so that the next step may overwrite it."""
@@ -45,6 +47,7 @@ class Saver:
 
     def close(self) -> None:
         self._thread.shutdown()
+        logging.getLogger("absl").removeFilter(_has_no_traceback)
         self.wait()
 
     def _finish(self, step: int, finish: Callable[[], None]) -> None:
@@ -86,6 +89,11 @@ def require_disk_space(job: Job, folder: RunFolder, step: int) -> None:
             f"The disk under {folder.path} has {in_units(free)} free, but this run needs room for {more} more "
             f"checkpoint(s) of {in_units(size)}. Free some space, lower checkpoint.keep, or choose another out=."
         )
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """orbax logs a failed write from each of its threads, and then raises it, which is when it gets reported."""
+    return not record.exc_info
 
 
 def _trees(state: TrainState) -> dict[str, Any]:
