@@ -18,20 +18,18 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
     """In words: the first layer's output in the forward pass, or else the first gradient in the backward pass."""
     layers: list[str] = []  # in the order in which they finish
 
+    def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        output, method, path = call(*args, **kwargs), context.method_name, context.module.path
+        if jax.tree.leaves(output) and (method == "loss" or (path and (method == "__call__" or method[0] != "_"))):
+            context.module.sow("finite", str(len(layers)), _is_finite(output))  # Sown, it can leave an nn.remat.
+            layers.append("/".join(path) or "the loss")
+        return output
+
     @jax.jit
-    def forward(variables: Variables, part: Batch) -> list[jax.Array]:
-        flags = []
-
-        def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            output = call(*args, **kwargs)
-            if context.method_name in ("__call__", "lookup", "loss"):
-                layers.append("/".join(context.module.path) or "the loss")
-                flags.append(_is_finite(output))
-            return output
-
+    def forward(variables: Variables, part: Batch) -> dict[int, jax.Array]:
         with nn.intercept_methods(watch):
-            step.model.clone(remat="none").apply(variables, *part, method="loss")
-        return flags
+            _, sown = step.model.apply(variables, *part, method="loss", mutable="finite")
+        return {int(path[-1]): flag for path, (flag,) in flatten_dict(sown).items()}
 
     @jax.jit
     def backward(weights: Variables, frozen: Variables, batch: Batch) -> Variables:
@@ -41,7 +39,7 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
     with quiet():
         for first_row in range(step.accumulation):
             part = jax.tree.map(itemgetter(slice(first_row, None, step.accumulation)), batch)
-            for index, is_finite in enumerate(jax.device_get(forward(weights | frozen, part))):
+            for index, is_finite in sorted(jax.device_get(forward(weights | frozen, part)).items()):
                 if not is_finite:
                     return f"the output of {layers[index]}"
         flags = flatten_dict(jax.device_get(backward(weights, frozen, batch)))

@@ -2,10 +2,12 @@ import jax
 import pytest
 
 from model.transformer import REMAT_LEVELS
+from pallas_ops.dispatch import repeatable
 from scops.errors import UserError
 from scops.training import memory, train
 from scops.training.job import prepare
 from scops.training.placement import nbytes
+from scops.training.step import Step
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +65,12 @@ def test_the_allocators_failure_becomes_advice(deep):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes.")
     with pytest.raises(ValueError, match="other"), memory.explaining_exhaustion(deep):
         raise ValueError("other")
+
+
+def test_deterministic_reaches_the_kernels_and_xla(small, monkeypatch):
+    seen, summed_loss = [], Step.summed_loss
+    monkeypatch.setattr(Step, "summed_loss", lambda *args: seen.append(repeatable.value) or summed_loss(*args))
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda _, options: seen.append(options) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        memory.compile_step(prepare(small("unused", "train.deterministic=true")))
+    assert seen == [True, {"xla_gpu_deterministic_ops": True}]

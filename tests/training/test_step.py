@@ -98,12 +98,19 @@ def test_the_loss_scale_grows_after_a_calm_and_overflow_at_its_floor_is_a_failur
     assert calm.after(jnp.inf, jnp.bool(False), scaled=True).failures == 1  # No scale cures the forward pass.
 
 
-def test_the_step_has_no_loop_no_branch_and_no_tf32(steps, random_batch):
+def test_float32_is_never_tf32(steps, random_batch):
     run, state = steps["float32"]
     program = run.lower(state, {}, random_batch(0)).as_text()
     products = [line for line in program.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
-    assert "stablehlo.case" not in program and "stablehlo.while" not in program
+
+
+def test_the_step_adds_no_loop_and_no_branch_to_the_loss(random_model, random_batch, monkeypatch):
+    model, weights = random_model(layers=1)
+    monkeypatch.setattr(Step, "summed_loss", lambda _, weights, *rest: sum(map(jnp.sum, jax.tree.leaves(weights))))
+    step = step_for(model)
+    program = jax.jit(step.__call__).lower(step.initial_state(weights), {}, random_batch(0)).as_text()
+    assert "stablehlo.select" in program and "stablehlo.case" not in program and "stablehlo.while" not in program
 
 
 @pytest.mark.parametrize(
@@ -122,7 +129,7 @@ def test_schedules(settings, rates):
 
 
 def test_the_first_non_finite_layer_is_named(random_model, random_batch):
-    model, weights = random_model()
+    model, weights = random_model(remat="full")
     weights["params"]["layers_1"]["mlp"]["up_proj"]["weight"][3, 5] = np.inf
     assert first_non_finite(step_for(model), weights, {}, random_batch(0)) == "the output of layers_1/mlp/up_proj"
 
