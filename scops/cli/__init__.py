@@ -39,6 +39,12 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except ValueError as error:
+        from pallas_ops.dispatch import UnsupportedError
+
+        if not isinstance(error, UnsupportedError):
+            raise
+        _fail(str(error))
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):  # JAX has no narrower type for it.
             raise
