@@ -15,14 +15,20 @@ class LayerCache(NamedTuple):
     keys: jax.Array
     values: jax.Array
 
-    def write(self, k: jax.Array, v: jax.Array, starts: jax.Array) -> "LayerCache":
-        """Store k and v [batch, length, KV heads, head_dim], each row from its slot in `starts`."""
+    def fill(self, k: jax.Array, v: jax.Array) -> "LayerCache":
+        """Store k and v [batch, length, KV heads, head_dim] from the first slot on."""
+        pairs = zip(self, (k, v), strict=True)
+        return LayerCache(*(slots.at[:, :, : new.shape[1]].set(new.swapaxes(1, 2)) for slots, new in pairs))
 
-        @jax.vmap
-        def store(slots: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_slice_in_dim(slots, new.swapaxes(0, 1), start, axis=1)
+    def append(self, k: jax.Array, v: jax.Array, positions: jax.Array) -> "LayerCache":
+        """Store k and v [batch, 1, KV heads, head_dim], each row at its position."""
 
-        return LayerCache(store(self.keys, k, starts), store(self.values, v, starts))
+        def store(slots: jax.Array, new: jax.Array) -> jax.Array:
+            if len(slots) == 1:  # XLA fuses this form with the work that makes `new`.
+                return jax.lax.dynamic_update_slice_in_dim(slots, new.swapaxes(1, 2), positions[0], axis=2)
+            return slots.at[jnp.arange(len(slots)), :, positions].set(new[:, 0], unique_indices=True)
+
+        return LayerCache(store(self.keys, k), store(self.values, v))
 
 
 class KVCache(NamedTuple):

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from model.config import LoraConfig, ModelConfig
-from pallas_ops import QuantizedWeight, quantized_matmul, rms_norm
+from pallas_ops import QuantizedWeight, rms_norm
 from pallas_ops.precision import dense_matmul
+from pallas_ops.quantized import quantized_matmuls
 
 INIT_STD = 0.02
-Matrix = jax.Array | QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,6 @@ class Spec:
     dtype: DTypeLike
     kernels: str
     lora: LoraConfig | None
-
-
-def matmul(x: jax.Array, weight: Matrix, kernels: str) -> jax.Array:
-    if isinstance(weight, QuantizedWeight):
-        return quantized_matmul(x, weight, implementation=kernels)
-    return dense_matmul(x, weight)
 
 
 class Linear(nn.Module):
@@ -52,7 +46,10 @@ class Linear(nn.Module):
             self.b = self._stored("lora", "b", nn.initializers.zeros, self.outputs, lora.rank)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul(x, self.weight, self.spec.kernels)
+        return project(x, self)[0]
+
+    def finish(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Add the bias and the adapter's part to y, the product of x and the matrix."""
         if self.biased:
             y += self.bias.astype(y.dtype)
         if lora := self.adapter:
@@ -73,6 +70,16 @@ class Linear(nn.Module):
     def _stored(self, collection: str, name: str, initializer: Callable[..., jax.Array], *shape: int) -> Any:
         # `self.param` would hold a QuantizedWeight's packed arrays to the dense shape.
         return self.variable(collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32)).value
+
+
+def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
+    """Apply layers that share an input. When decoding, quantized ones then share a kernel."""
+    packed = [layer.weight for layer in layers if isinstance(layer.weight, QuantizedWeight)]
+    products = iter(quantized_matmuls(x, packed, implementation=layers[0].spec.kernels) if packed else ())
+    return [
+        layer.finish(x, next(products) if isinstance(layer.weight, QuantizedWeight) else dense_matmul(x, layer.weight))
+        for layer in layers
+    ]
 
 
 class RMSNorm(nn.Module):

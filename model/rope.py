@@ -20,13 +20,14 @@ class Rotation(NamedTuple):
     def at(cls, positions: jax.Array, config: ModelConfig) -> "Rotation":
         frequencies = (_plain_frequencies(config) / frequency_divisors(config)).astype(np.float32)
         angles = positions[..., None].astype(jnp.float32) * frequencies
-        return cls(jnp.cos(angles) * _amplitude(config), jnp.sin(angles) * _amplitude(config))
+        # The barrier keeps XLA from working the table out again inside every layer.
+        return jax.lax.optimization_barrier(cls(*(wave(angles) * _amplitude(config) for wave in (jnp.cos, jnp.sin))))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Turn x [batch, length, heads, head_dim]."""
-        cos, sin = self.cos[:, :, None], self.sin[:, :, None]
-        low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x.dtype)
+        halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
+        cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None] * np.float32([[-1], [1]])
+        return (halves * cos + jnp.flip(halves, axis=-2) * sin).reshape(x.shape).astype(x.dtype)
 
 
 def frequency_divisors(config: ModelConfig) -> np.ndarray:

@@ -11,11 +11,10 @@ from jax.typing import DTypeLike
 
 from model.cache import KVCache, LayerCache
 from model.config import LoraConfig, ModelConfig
-from model.layers import INIT_STD, Linear, RMSNorm, Spec
+from model.layers import INIT_STD, Linear, RMSNorm, Spec, project
 from model.rope import Rotation
 from pallas_ops import cache_attention, flash_attention, linear_cross_entropy
 from pallas_ops.dispatch import quiet
-
 
 REMAT_LEVELS = ("none", "full")  # from the least recomputation to the most
 
@@ -39,23 +38,20 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, at: Placement, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
         spec, config = self.spec, self.spec.config
-
-        def heads(name: str, count: int) -> jax.Array:
-            projected = Linear(spec, config.width, count * config.head_dim, config.qkv_bias, name=name)(x)
-            return projected.reshape(*x.shape[:2], count, config.head_dim)
-
-        q, k, v = heads("q_proj", config.heads), heads("k_proj", config.kv_heads), heads("v_proj", config.kv_heads)
+        heads = {"q_proj": config.heads, "k_proj": config.kv_heads, "v_proj": config.kv_heads}
+        qkv = [Linear(spec, config.width, n * config.head_dim, config.qkv_bias, name=name) for name, n in heads.items()]
+        q, k, v = (projected.reshape(*x.shape[:2], -1, config.head_dim) for projected in project(x, *qkv))
         if config.qk_norm:
             q, _ = RMSNorm(spec, name="q_norm")(q)
             k, _ = RMSNorm(spec, name="k_norm")(k)
         q, k = at.rotation(q), at.rotation(k)
 
-        if cache is not None:
-            cache = cache.write(k, v, jnp.zeros(len(x), jnp.int32) if at.past is None else at.past)
-        if cache is None or at.past is None:
-            mixed = flash_attention(q, k, v, causal=True, segment_ids=at.segment_ids, implementation=spec.kernels)
-        else:
+        if cache and at.past is not None:
+            cache = cache.append(k, v, at.past)
             mixed = cache_attention(q[:, 0], *cache, at.past + 1, implementation=spec.kernels)
+        else:
+            cache = cache.fill(k, v) if cache else None
+            mixed = flash_attention(q, k, v, causal=True, segment_ids=at.segment_ids, implementation=spec.kernels)
         o_proj = Linear(spec, config.heads * config.head_dim, config.width, init_std=_output_std(config), name="o_proj")
         return o_proj(mixed.reshape(*x.shape[:2], -1)), cache
 
@@ -66,10 +62,14 @@ class SwiGLU(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         spec, config = self.spec, self.spec.config
-        gate = Linear(spec, config.width, config.ffn_width, name="gate_proj")(x)
-        up = Linear(spec, config.width, config.ffn_width, name="up_proj")(x)
+        gate, up = project(x, *(Linear(spec, config.width, config.ffn_width, name=n) for n in ("gate_proj", "up_proj")))
         down_proj = Linear(spec, config.ffn_width, config.width, init_std=_output_std(config), name="down_proj")
-        return down_proj(nn.silu(gate) * up)
+        # The backward pass reads gate and up anyway, so their product is cheaper to make again than to keep.
+        return nn.remat(lambda layer, gate, up: layer(swiglu(gate, up)))(down_proj, gate, up)
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
 
 
 class Block(nn.Module):

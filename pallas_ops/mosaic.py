@@ -50,14 +50,18 @@ def tiled(*, warps: tuple[int, ...], lanes: tuple[int, ...], vector: int) -> Any
 
     Each thread holds `vector` neighbours on the last axis. Warps and lanes that are left over hold copies.
     """
+
+    def copies(times: int) -> list[Any]:
+        return [plgpu.Replicated(times)] * (times > 1)
+
     rank = len(warps)
     thread_tile = (1,) * (rank - 1) + (vector,)
     warp_tile = tuple(count * size for count, size in zip(lanes, thread_tile, strict=True))
     tile = tuple(count * size for count, size in zip(warps, warp_tile, strict=True))
     layout = mosaic.TiledLayout(
         plgpu.Tiling((tile, warp_tile, thread_tile)),
-        warp_dims=(plgpu.Replicated(4 // math.prod(warps)), *range(-3 * rank, -2 * rank)),
-        lane_dims=(plgpu.Replicated(32 // math.prod(lanes)), *range(-2 * rank, -rank)),
+        warp_dims=(*copies(4 // math.prod(warps)), *range(-3 * rank, -2 * rank)),
+        lane_dims=(*copies(32 // math.prod(lanes)), *range(-2 * rank, -rank)),
         vector_dim=-1,
         _check_canonical=False,
     ).canonicalize()
@@ -67,6 +71,14 @@ def tiled(*, warps: tuple[int, ...], lanes: tuple[int, ...], vector: int) -> Any
 def load(memory: Ref, layout: Any) -> jax.Array:
     """Read plain memory, global or shared, straight into `layout`."""
     return plgpu.load(memory, layout=layout, optimized=False)
+
+
+def store(memory: Ref, value: jax.Array) -> None:
+    """Write registers straight to plain memory. From jax 0.12 an assignment refuses less than whole cache lines."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(memory, value, optimized=False)
+    else:
+        memory[...] = value
 
 
 def fetch(source: Ref, buffer: Ref, barrier: Ref) -> None:

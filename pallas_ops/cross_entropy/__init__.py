@@ -47,17 +47,9 @@ def linear_cross_entropy(
     if isinstance(head, QuantizedWeight):
         head = expand(head, jax.lax.stop_gradient(x), chosen)
 
-    chunks = -(-targets.size * vocabulary * x.dtype.itemsize // CHUNK_BYTES)
-    chunks = next((n for n in range(chunks, 2 * chunks) if targets.size % n == 0), chunks)
-
-    def chunked(array: jax.Array) -> jax.Array:
-        rows = array.reshape(targets.size, *array.shape[targets.ndim :])
-        padded = jnp.pad(rows, [(0, -len(rows) % chunks)] + [(0, 0)] * (rows.ndim - 1))
-        return padded.reshape(chunks, -1, *rows.shape[1:])
-
     known, mask = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32), mask.astype(bool)
     row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients
-    total = _total(row_kernel, (x.dtype, head.dtype), chunked(x), head, chunked(known), chunked(mask))
+    total = _total(row_kernel, (x.dtype, head.dtype), x.reshape(-1, width), head, known.ravel(), mask.ravel())
     return total + jnp.where((mask & (known != targets)).any(), jnp.nan, 0)
 
 
@@ -66,16 +58,21 @@ def _sweep(
 ) -> tuple[jax.Array, Gradients]:
     """The total loss, and GAIN times those of its gradients that are asked for."""
     head = head.astype(x.dtype)
-
-    def visit(head_sum: Any, chunk: tuple[jax.Array, ...]) -> tuple[Any, tuple[jax.Array, jax.Array | None]]:
-        x, targets, mask = chunk
-        losses, d_logits = row_kernel(dense_matmul(x, head), targets, jnp.where(mask, GAIN, 0))
-        head_sum = head_sum + contract("rv,rw->vw", d_logits, x) if d_head else None
-        return head_sum, (jnp.where(mask, losses, 0), contract("rv,vw->rw", d_logits, head) if dx else None)
-
-    start = jnp.zeros(head.shape, jnp.float32) if d_head else None
-    head_sum, (losses, x_gradient) = jax.lax.scan(visit, start, (x, targets, mask))
-    return losses.sum(), (x_gradient, head_sum)
+    chunks = -(-len(x) * len(head) * x.dtype.itemsize // CHUNK_BYTES)
+    size = -(-len(x) // chunks)
+    total, x_parts, head_sum = jnp.float32(0), [], None
+    for start in range(0, len(x), size):
+        rows = slice(start, start + size)
+        # The barrier makes XLA finish with one chunk's logits before it starts the next's.
+        head, total, x_parts, head_sum = jax.lax.optimization_barrier((head, total, x_parts, head_sum))
+        losses, d_logits = row_kernel(dense_matmul(x[rows], head), targets[rows], jnp.where(mask[rows], GAIN, 0))
+        total += jnp.where(mask[rows], losses, 0).sum()
+        if dx:
+            x_parts.append(contract("rv,vw->rw", d_logits, head))
+        if d_head:
+            part = contract("rv,rw->vw", d_logits, x[rows])
+            head_sum = part if head_sum is None else head_sum + part
+    return total, (jnp.concatenate(x_parts) if dx else None, head_sum)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

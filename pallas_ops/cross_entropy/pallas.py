@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention.softmax import FLOOR, LOG2_E
-from pallas_ops.mosaic import Index, Ref, filled, kernel, load, spread, tiled
+from pallas_ops.mosaic import Index, Ref, filled, kernel, load, spread, store, tiled
 
 VOCABULARY_UNIT = 128
 WARPS, RUN = 4, 512
@@ -25,7 +25,7 @@ PER_WARP = tiled(warps=(WARPS, 1), lanes=(1, 32), vector=8).reduce(1)
 
 
 def run_layout(size: int) -> Any:
-    return tiled(warps=(WARPS, 1), lanes=(1, math.gcd(32, size // 8)), vector=8)
+    return tiled(warps=(WARPS, 1), lanes=(1, 32), vector=math.gcd(8, size // 32))
 
 
 @functools.partial(jax.jit, static_argnames="warpgroups")
@@ -73,7 +73,7 @@ def losses_and_gradients(
             weights = jnp.exp2(load(run, layout).astype(jnp.float32) * LOG2_E - log_total)
             warp, column = (plgpu.broadcasted_iota(jnp.int32, run.shape, axis, layout=layout) for axis in (0, 1))
             is_target = warp * quarter + column == target - start
-            run[...] = (jnp.where(is_target, weights - 1, weights) * gain).astype(run.dtype)
+            store(run, (jnp.where(is_target, weights - 1, weights) * gain).astype(run.dtype))
 
         sweep(write_run, None)
 

@@ -7,8 +7,6 @@ import jax
 from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.norm import pallas, reference
 
-FEW_ROWS = 64  # Up to here a norm's time is its launch, which XLA shares with the ops around it.
-
 
 @overload
 def rms_norm(
@@ -33,8 +31,6 @@ def rms_norm(
     obstacle = dtype_obstacle(x.dtype)
     if gain.size % pallas.WIDTH_UNIT or gain.size > pallas.MAX_WIDTH:
         obstacle = f"needs a width that is a multiple of {pallas.WIDTH_UNIT} up to {pallas.MAX_WIDTH}, not {gain.size}"
-    elif implementation == "auto" and x.size <= FEW_ROWS * gain.size:
-        obstacle = obstacle or f"is no faster on {FEW_ROWS} rows or fewer"
     if choose("norm", implementation, {"pallas": obstacle}) == "pallas":
         normed, total = pallas.rms_norm(x, residual, gain, float(eps))
     else:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.mosaic import Ref, filled, kernel, load, multiprocessors, spread, tiled
+from pallas_ops.mosaic import Ref, filled, kernel, load, multiprocessors, spread, store, tiled
 
 WIDTH_UNIT, MAX_WIDTH = 16, 16384
 BACKWARD_BLOCKS = 4  # on each multiprocessor
@@ -28,18 +28,21 @@ class Rows(NamedTuple):
     layout: Any
 
     @classmethod
-    def of(cls, width: int) -> "Rows":
+    def of(cls, shape: tuple[int, ...]) -> "Rows":
+        rows, width = shape
         warps = 4 if width > 1024 and width % 256 == 0 else 1
         lanes = math.gcd(32, width // (8 if width < 256 else 2 * warps))
+        # If the rows do not divide evenly, fewer are taken at once and the spare threads repeat them.
+        lane_rows = math.gcd(32 // lanes, rows)
+        warp_rows = math.gcd(4 // warps, rows // lane_rows)
         vector = math.gcd(8, width // (warps * lanes))
-        layout = tiled(warps=(4 // warps, warps), lanes=(32 // lanes, lanes), vector=vector)
-        return cls(128 // (warps * lanes), width, layout)
-
-    def at(self, array: Ref, block: jax.Array) -> Ref:
-        return array.at[pl.ds(block * self.count, self.count)]
+        return cls(warp_rows * lane_rows, width, tiled(warps=(warp_rows, warps), lanes=(lane_rows, lanes), vector=vector))
 
     def read(self, array: Ref, block: jax.Array) -> jax.Array:
-        return load(self.at(array, block), self.layout).astype(jnp.float32)
+        return load(array.at[pl.ds(block * self.count, self.count)], self.layout).astype(jnp.float32)
+
+    def write(self, array: Ref, block: jax.Array, values: jax.Array) -> None:
+        store(array.at[pl.ds(block * self.count, self.count)], values.astype(array.dtype))
 
     def gain(self, gain: Ref) -> jax.Array:
         return spread(load(gain, self.layout.reduce(0)), (self.count, self.width), (1,), self.layout)
@@ -55,31 +58,25 @@ def rms_norm(
     x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float
 ) -> tuple[jax.Array, jax.Array | None]:
     """The normed sum, and with a residual the sum itself."""
-    width = x.shape[-1]
-    rows = x.size // width
-
-    def as_blocks(array: jax.Array) -> jax.Array:
-        return jnp.pad(array.reshape(rows, width), ((0, -rows % Rows.of(width).count), (0, 0)))
-
-    results = _norm(eps, *jax.tree.map(as_blocks, (x, residual)), gain.astype(jnp.float32))
-    return jax.tree.map(lambda result: result[:rows].reshape(x.shape), results)
+    matrices = jax.tree.map(lambda array: array.reshape(-1, gain.size), (x, residual))
+    return jax.tree.map(lambda result: result.reshape(x.shape), _norm(eps, *matrices, gain.astype(jnp.float32)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _forward(
     eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    rows, like_x = Rows.of(x.shape[1]), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    rows, like_x = Rows.of(x.shape), jax.ShapeDtypeStruct(x.shape, x.dtype)
 
     def body(x: Ref, residual: Ref, gain: Ref, normed: Ref, total: Ref) -> None:
         block = lax.axis_index("blocks")
         values = rows.read(x, block)
         if residual is not None:
             rounded = (values + rows.read(residual, block)).astype(total.dtype)
-            rows.at(total, block)[...] = rounded
+            rows.write(total, block, rounded)
             values = rounded.astype(jnp.float32)
         inverse_rms = rows.each(lax.rsqrt(rows.mean(values * values) + eps))
-        rows.at(normed, block)[...] = (values * inverse_rms * rows.gain(gain)).astype(normed.dtype)
+        rows.write(normed, block, values * inverse_rms * rows.gain(gain))
 
     outputs = (like_x, None if residual is None else like_x)
     launch = kernel(body, name="norm_forward", out_type=outputs, grid=(len(x) // rows.count,), grid_names=("blocks",))
@@ -90,7 +87,7 @@ def _forward(
 def _backward(
     eps: float, total: jax.Array, gain: jax.Array, d_normed: jax.Array, d_total: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    rows = Rows.of(total.shape[1])
+    rows = Rows.of(total.shape)
     blocks = len(total) // rows.count
     workers = min(blocks, BACKWARD_BLOCKS * multiprocessors())
 
@@ -105,13 +102,11 @@ def _backward(
             weighted = upstream * rows.gain(gain)
             along = rows.mean(weighted * values) * inverse_rms * inverse_rms
             gradient = (weighted - values * rows.each(along)) * rows.each(inverse_rms)
-            rows.at(dx, block)[...] = (gradient + passed_on).astype(dx.dtype)
+            rows.write(dx, block, gradient + passed_on)
             return d_gain + upstream * values * rows.each(inverse_rms)
 
         rounds = lax.div(blocks - worker + workers - 1, workers)
-        rows.at(d_gains, worker)[...] = lax.fori_loop(
-            0, rounds, visit, filled((rows.count, rows.width), 0, rows.layout)
-        )
+        rows.write(d_gains, worker, lax.fori_loop(0, rounds, visit, filled((rows.count, rows.width), 0, rows.layout)))
 
     outputs = (
         jax.ShapeDtypeStruct(total.shape, total.dtype),

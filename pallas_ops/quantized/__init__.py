@@ -50,7 +50,7 @@ def _matmuls(implementation: str, x: jax.Array, weights: tuple[QuantizedWeight, 
     if implementation == "xla" or not 0 < len(x) <= MATVEC_ROWS:
         return [dense_matmul(x, expand(weight, x, implementation)) for weight in weights]
     parts = [matvec(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)]
-    return [jnp.concatenate(products).astype(x.dtype) for products in zip(*parts, strict=True)]
+    return [jnp.concatenate(products) for products in zip(*parts, strict=True)]
 
 
 def _forward(

@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_ops.mosaic import Index, Ref, fetch, filled, is_interpreted, kernel, load, spread, tiled
+from pallas_ops.mosaic import Index, Ref, fetch, filled, is_interpreted, kernel, load, spread, store, tiled
 from pallas_ops.quantized.kinds import KINDS, Kind
 from pallas_ops.quantized.ptx import FRAGMENT, MAX_VECTORS, mask_and_set, vectors_layout, warp_mma
 from pallas_ops.quantized.weight import (
@@ -86,6 +86,19 @@ def add_tiles(total: jax.Array, tiles: Tiles, kind: Kind, vectors: Sequence[jax.
     return total
 
 
+def _aligned(x: jax.Array, span: int) -> tuple[jax.Array, int]:
+    """x as [starts, tiles, slices, vectors, 16], once for each place in a tile where a strip can start.
+
+    A block reads `span` whole tiles, which may reach into the neighbouring strips. Zeros on both sides of x cancel
+    those. Also returns how many tiles of zeros come first. At the usual widths there is one start and no zeros.
+    """
+    count, columns = x.shape
+    margin = span - pl.cdiv(columns, TILE_COLUMNS)
+    before = range(margin * TILE_COLUMNS, (margin + 1) * TILE_COLUMNS, math.gcd(columns, TILE_COLUMNS))
+    shifted = [jnp.pad(x, ((0, 0), (zeros, (margin + span) * TILE_COLUMNS - columns - zeros))) for zeros in before]
+    return jnp.stack(shifted).reshape(len(before), count, -1, TILE_SLICES, SLICE).transpose(0, 2, 3, 1, 4), margin
+
+
 @functools.partial(jax.jit, static_argnames=("warpgroups", "stages", "pdl"))
 def matvec(
     x: jax.Array,
@@ -94,26 +107,26 @@ def matvec(
     stages: int = 4,
     pdl: bool = False,
 ) -> list[jax.Array]:
-    """x [vectors, columns] times the transpose of each weight, in float32."""
+    """x [vectors, columns] times the transpose of each weight."""
     used, columns = x.shape
     count, strip_slices = pl.next_power_of_2(used), columns // SLICE
-    first_strips = [0, *itertools.accumulate(pl.cdiv(weight.shape[0], STRIP) for weight in weights)]
+    strips = [pl.cdiv(weight.shape[0], STRIP) for weight in weights]
     all_steps = pl.cdiv(window(columns), STEP_TILES)
-    warpgroups = math.gcd(all_steps, warpgroups or (1 if first_strips[-1] > 600 else 2))
+    warpgroups = math.gcd(all_steps, warpgroups or (1 if sum(strips) > 600 else 2))
     steps = all_steps // warpgroups
     stages = min(stages, steps)
-    # Whole steps may reach into the neighbouring strips. Zeros on both sides of the vectors cancel those.
-    margin = all_steps * STEP_TILES * TILE_SLICES - strip_slices
-    x = jnp.pad(x.reshape(used, -1, SLICE), ((0, count - used), (margin, margin), (0, 0))).swapaxes(0, 1)
+    span = all_steps * STEP_TILES
+    x, margin = _aligned(jnp.pad(x, ((0, count - used), (0, 0))), span)
 
     def multiply_strip(
         x: Ref, weight: QuantizedWeight, strip: jax.Array, partial: Ref, arrived: Ref, smem: Tiles
     ) -> None:
         me = lax.axis_index("warpgroup")
-        first_tile = jnp.minimum(
-            lax.div(strip * strip_slices, TILE_SLICES), weight.tiles.codes.shape[0] - all_steps * STEP_TILES
-        )
-        first_slice = margin + first_tile * TILE_SLICES - strip * strip_slices if margin else 0
+        own_tile, start = lax.div(strip * strip_slices, TILE_SLICES), lax.rem(strip * strip_slices, TILE_SLICES)
+        first_tile = jnp.minimum(own_tile, weight.tiles.codes.shape[0] - span)
+        x = x.at[
+            lax.div(start, TILE_SLICES // x.shape[0]), pl.ds(margin + first_tile - own_tile if margin else 0, span)
+        ]
 
         def fetch_step(step: Index, slot: Index) -> None:
             tiles = pl.ds(first_tile + (step * warpgroups + me) * STEP_TILES, STEP_TILES)
@@ -121,9 +134,9 @@ def matvec(
                 fetch(source.at[tiles], buffer.at[slot], arrived.at[slot])
 
         def add_step(step: jax.Array, total: jax.Array) -> jax.Array:
-            slot, size = me * stages + lax.rem(step, stages), STEP_TILES * TILE_SLICES
-            own = x.at[pl.ds(first_slice + (step * warpgroups + me) * size, size)].reshape(
-                STEP_TILES, TILE_SLICES, count, SLICE
+            slot, own = (
+                me * stages + lax.rem(step, stages),
+                x.at[pl.ds((step * warpgroups + me) * STEP_TILES, STEP_TILES)],
             )
             vectors = [load(own.at[:, index], vectors_layout(count)) for index in range(TILE_SLICES)]
             plgpu.barrier_wait(arrived.at[slot])
@@ -144,32 +157,34 @@ def matvec(
             plgpu.griddepcontrol_wait()
         partial[pl.ds(me * STEP_TILES, STEP_TILES)] = lax.fori_loop(0, steps, add_step, filled(SHAPE, 0, FRAGMENT))
 
-    def body(x: Ref, weights: tuple[QuantizedWeight, ...], out: Ref, partial: Ref, summed: Ref) -> None:
-        strip = lax.axis_index("strips")
-        for weight, (first, end) in zip(weights, itertools.pairwise(first_strips), strict=True):
+    def add_up(partial: Ref, out: Ref) -> None:
+        layout = tiled(warps=(max(count // 2, 1), 1), lanes=(min(count, 2), STRIP), vector=1)
+        sums = (load(partial.at[warp, :, :count].T, layout) for warp in range(warpgroups * STEP_TILES))
+        store(out, functools.reduce(jnp.add, sums).astype(out.dtype))
+
+    def body(x: Ref, weights: tuple[QuantizedWeight, ...], *refs: Ref) -> None:
+        *outs, partial, summed = refs
+
+        def one_strip(weight: QuantizedWeight, out: Ref, strip: jax.Array) -> None:
             slots = warpgroups * stages
-            smem = jax.tree.map(
-                lambda array, slots=slots: plgpu.SMEM((slots, STEP_TILES, *array.shape[1:]), array.dtype), weight.tiles
-            )
+            smem = jax.tree.map(lambda part: plgpu.SMEM((slots, STEP_TILES, *part.shape[1:]), part.dtype), weight.tiles)
             arrived = plgpu.Barrier(num_arrivals=len(jax.tree.leaves(smem)), num_barriers=slots)
-            multiply = functools.partial(multiply_strip, x, weight, strip - first, partial)
-            pl.when((first <= strip) & (strip < end))(
-                functools.partial(pl.run_scoped, multiply, arrived, smem, collective_axes="warpgroup")
-            )
-        plgpu.barrier_arrive(summed)
-        plgpu.barrier_wait(summed)
+            multiply = functools.partial(multiply_strip, x, weight, strip, partial)
+            pl.run_scoped(multiply, arrived, smem, collective_axes="warpgroup")
+            plgpu.barrier_arrive(summed)
+            plgpu.barrier_wait(summed)
+            pl.when(lax.axis_index("warpgroup") == 0)(lambda: add_up(partial, out.at[:, pl.ds(strip * STRIP, STRIP)]))
 
-        @pl.when(lax.axis_index("warpgroup") == 0)
-        def write() -> None:
-            layout = tiled(warps=(max(count // 2, 1), 1), lanes=(min(count, 2), STRIP), vector=1)
-            sums = (load(partial.at[warp, :, :count].T, layout) for warp in range(warpgroups * STEP_TILES))
-            out[:, pl.ds(strip * STRIP, STRIP)] = functools.reduce(jnp.add, sums)
+        strip = lax.axis_index("strips")
+        for weight, out, own in zip(weights, outs, strips, strict=True):
+            pl.when((strip >= 0) & (strip < own))(functools.partial(one_strip, weight, out, strip))
+            strip -= own
 
-    out = kernel(
+    outs = kernel(
         body,
         name="quantized_matvec",
-        out_type=jax.ShapeDtypeStruct((count, first_strips[-1] * STRIP), jnp.float32),
-        grid=(first_strips[-1],),
+        out_type=tuple(jax.ShapeDtypeStruct((count, own * STRIP), x.dtype) for own in strips),
+        grid=(sum(strips),),
         grid_names=("strips",),
         num_threads=warpgroups,
         thread_name="warpgroup",
@@ -178,6 +193,4 @@ def matvec(
             plgpu.Barrier(num_arrivals=warpgroups),
         ],
     )(x, weights)
-    return [
-        out[:used, first * STRIP :][:, : weight.shape[0]] for weight, first in zip(weights, first_strips, strict=False)
-    ]
+    return [out[:used, : weight.shape[0]] for out, weight in zip(outs, weights, strict=True)]
