@@ -12,12 +12,13 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
-from model.layers import Matrix
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import FLOATS, ParamPath, Shape, parameter_shapes
 from scops.formats.quantize import MIXES, kind_in_mix, quantize_matrix
+
+Matrix = jax.Array | QuantizedWeight
 
 
 class PendingTensor(NamedTuple):
