@@ -26,6 +26,12 @@ class Spec:
     kernels: str
     lora: LoraConfig | None
 
+    def implementation(self, op: str) -> str:
+        """What to ask of an op. `triton` stands for the whole route of NVIDIA cards other than Hopper."""
+        if self.kernels == "triton":
+            return {"matmul": "triton", "attention": "portable"}.get(op, "xla")
+        return self.kernels
+
 
 class Linear(nn.Module):
     """A matrix, with a bias if asked, and a LoRA adapter if this layer's name is a target."""
@@ -75,7 +81,9 @@ class Linear(nn.Module):
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     """Apply layers that share an input. When decoding, quantized ones then share a kernel."""
     packed = [layer.weight for layer in layers if isinstance(layer.weight, QuantizedWeight)]
-    products = iter(quantized_matmuls(x, packed, implementation=layers[0].spec.kernels) if packed else ())
+    products = iter(
+        quantized_matmuls(x, packed, implementation=layers[0].spec.implementation("matmul")) if packed else ()
+    )
     return [
         layer.finish(x, next(products) if isinstance(layer.weight, QuantizedWeight) else dense_matmul(x, layer.weight))
         for layer in layers
@@ -89,7 +97,7 @@ class RMSNorm(nn.Module):
     def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """Add x to the residual stream, and return the stream normed and as it is."""
         gain = self.param("weight", nn.initializers.ones, x.shape[-1])
-        options: dict[str, Any] = {"eps": self.spec.config.norm_eps, "implementation": self.spec.kernels}
+        options: dict[str, Any] = {"eps": self.spec.config.norm_eps, "implementation": self.spec.implementation("norm")}
         if residual is None:
             return rms_norm(x, gain, **options), x
         return rms_norm(x, gain, residual=residual, **options)

@@ -48,10 +48,12 @@ class Attention(nn.Module):
 
         if cache and at.past is not None:
             cache = cache.append(k, v, at.past)
-            mixed = cache_attention(q[:, 0], *cache, at.past + 1, implementation=spec.kernels)
+            mixed = cache_attention(q[:, 0], *cache, at.past + 1, implementation=spec.implementation("cache"))
         else:
             cache = cache.fill(k, v) if cache else None
-            mixed = flash_attention(q, k, v, causal=True, segment_ids=at.segment_ids, implementation=spec.kernels)
+            mixed = flash_attention(
+                q, k, v, causal=True, segment_ids=at.segment_ids, implementation=spec.implementation("attention")
+            )
         o_proj = Linear(spec, config.heads * config.head_dim, config.width, init_std=_output_std(config), name="o_proj")
         return o_proj(mixed.reshape(*x.shape[:2], -1)), cache
 
@@ -132,7 +134,8 @@ class Transformer(nn.Module):
     ) -> jax.Array:
         """The cross-entropy of `targets`, summed, not averaged, over the positions where `mask` is set."""
         hidden = self.hidden(tokens, positions, segment_ids)
-        return linear_cross_entropy(hidden, self._head.weight, targets, mask, implementation=self.kernels)
+        head = self._head
+        return linear_cross_entropy(hidden, head.weight, targets, mask, implementation=head.spec.implementation("loss"))
 
     def prefill(self, tokens: jax.Array, lengths: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
         """Start the cache afresh with prompts padded on the right. Returns the logits after each prompt."""

@@ -1,6 +1,7 @@
 """Which implementation an op gets. Only `auto` may fall back, and it says why, once."""
 
 import contextlib
+import importlib.util
 import logging
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
@@ -47,7 +48,14 @@ def device_obstacle(implementation: str) -> str | None:
     capability = _compute_capability()
     if implementation == "pallas":
         return None if capability == 9 else "needs a Hopper GPU"
-    return None if capability >= 8 else "needs an NVIDIA GPU, Ampere or later"
+    if capability < 8:
+        return "needs an NVIDIA GPU, Ampere or later"
+    return triton_obstacle() if implementation == "triton" else None
+
+
+def triton_obstacle() -> str | None:
+    missing = [name for name in ("jax_triton", "triton") if not importlib.util.find_spec(name)]
+    return f"needs {' and '.join(missing)}, from the extra cuda12 or cuda13" if missing else None
 
 
 def dtype_obstacle(dtype: DTypeLike) -> str | None:

@@ -22,13 +22,15 @@ def flash_attention(
 
     k and v may have fewer heads than q, each shared by a group. `scale` defaults to dim ** -0.5. With
     `segment_ids` [batch, length], a token sees only tokens that have its id. `implementation` is auto,
-    pallas, cudnn or xla.
+    pallas, cudnn, xla or portable, which is auto without pallas.
     """
     _check(q, k, v, causal, segment_ids)
     dim = q.shape[-1]
     scale = dim**-0.5 if scale is None else float(scale)
     obstacles = {"pallas": dtype_obstacle(q.dtype) or head_size_obstacle(dim)}
     obstacles["cudnn"] = obstacles["pallas"] or (None if segment_ids is None else "takes no segment ids")
+    if implementation == "portable":
+        implementation, obstacles = "auto", {"cudnn": obstacles["cudnn"]}
     match choose("attention", implementation, obstacles):
         case "pallas":
             return pallas.attention(q, k, v, segment_ids, causal=causal, scale=scale)

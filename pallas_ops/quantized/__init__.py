@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_ops.dispatch import choose, dtype_obstacle
+from pallas_ops.dispatch import choose, dtype_obstacle, triton_obstacle
 from pallas_ops.precision import dense_matmul
 from pallas_ops.quantized.matvec import matvec
 from pallas_ops.quantized.ptx import MAX_VECTORS
@@ -31,7 +31,8 @@ def quantized_matmuls(
     """`quantized_matmul` with each weight, of any mix of types. A few rows take one kernel for them all."""
     if any(x.shape[-1:] != weight.shape[1:] for weight in weights):
         raise ValueError(f"x {x.shape} must end in the columns of the weights {[weight.shape for weight in weights]}")
-    chosen = choose("quantized matmul", implementation, {"pallas": dtype_obstacle(x.dtype)})
+    obstacle = dtype_obstacle(x.dtype)
+    chosen = choose("quantized matmul", implementation, {"pallas": obstacle, "triton": obstacle or triton_obstacle()})
     products = _matmuls(chosen, x.reshape(-1, x.shape[-1]), tuple(weights))
     return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
@@ -49,8 +50,15 @@ def expand(weight: QuantizedWeight, before: jax.Array, implementation: str) -> j
 def _matmuls(implementation: str, x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
     if implementation == "xla" or not 0 < len(x) <= MATVEC_ROWS:
         return [dense_matmul(x, expand(weight, x, implementation)) for weight in weights]
-    parts = [matvec(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)]
+    multiply = _triton_matvec if implementation == "triton" else matvec
+    parts = [multiply(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)]
     return [jnp.concatenate(products) for products in zip(*parts, strict=True)]
+
+
+def _triton_matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
+    from pallas_ops.quantized import triton_matvec  # Triton is optional, and slow to import.
+
+    return triton_matvec.matvec(x, weights)
 
 
 def _forward(

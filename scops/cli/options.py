@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from scops.formats import LoadedModel
     from scops.text import Tokenizer
 
-KERNELS = ("auto", "pallas", "xla")
+KERNELS = ("auto", "pallas", "triton", "xla")
 
 Model = Annotated[
     str,
@@ -38,7 +38,7 @@ def prepare(dtype: str, kernels: str) -> "np.dtype":
     from scops.formats import resolve_dtype
 
     compute_dtype = resolve_dtype(dtype)
-    if kernels == "pallas" and (obstacle := device_obstacle(kernels) or dtype_obstacle(compute_dtype)):
+    if kernels in ("pallas", "triton") and (obstacle := device_obstacle(kernels) or dtype_obstacle(compute_dtype)):
         raise UserError(f"--kernels {kernels} {obstacle}")
     return compute_dtype
 

@@ -69,7 +69,7 @@ class ModelSection:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "model.")
-        check.one_of("kernels", "auto", "pallas", "xla")
+        check.one_of("kernels", "auto", "pallas", "triton", "xla")
         if self.source is not None:
             for name in self._shape:
                 raise SettingError(f"model.{name}", "cannot be set together with model.source, which fixes the shape")

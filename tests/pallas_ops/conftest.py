@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.dispatch import device_obstacle
+
 
 @dataclasses.dataclass
 class Backend:
@@ -49,8 +51,10 @@ def interpreter():
 def backend(request):
     """A test may ask for others, as in `parametrize("backend", ["cudnn"], indirect=True)`."""
     name = request.param
-    if name in ("gpu", "cudnn", "triton"):
+    if name == "gpu":
         request.getfixturevalue("gpu")
+    if name in ("cudnn", "triton") and (obstacle := device_obstacle(name)):
+        pytest.skip(obstacle)
     if name == "interpreted" and (jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu"):
         pytest.skip("the interpreter needs jax 0.12.1 on a CPU")
     return Backend(name, "pallas" if name in ("lowered", "interpreted", "gpu") else name)

@@ -11,6 +11,7 @@ from pallas_ops.quantized import quantized_matmuls
 from pallas_ops.quantized.kinds import KINDS
 
 K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
+every_backend = pytest.mark.parametrize("backend", ["xla", "lowered", "interpreted", "gpu", "triton"], indirect=True)
 
 
 @functools.cache
@@ -58,6 +59,7 @@ def check(backend, kinds_and_rows, columns, vectors, dtype=jnp.bfloat16, outlier
     )
 
 
+@every_backend
 @pytest.mark.parametrize(
     ("kind", "rows", "columns", "vectors", "dtype"),
     [
@@ -75,17 +77,18 @@ def test_matvec(backend, kind, rows, columns, vectors, dtype):
     check(backend, [(kind, rows)], columns, vectors, dtype)
 
 
+@every_backend
 def test_mixed_types_in_one_kernel_with_outliers(backend):
     check(backend, [("Q4_K", 24), ("Q6_K", 16)], 1024, 1, outliers=True)
 
 
-@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize("backend", ["gpu", "triton"], indirect=True)
 @pytest.mark.parametrize(("kind", "rows", "columns", "vectors"), [("Q4_K", 10240, 4096, 1), ("Q6_K", 512, 14336, 8)])
 def test_large_matvec(backend, kind, rows, columns, vectors):
     check(backend, [(kind, rows)], columns, vectors)
 
 
-@pytest.mark.parametrize("backend", ["xla", "gpu"], indirect=True)
+@pytest.mark.parametrize("backend", ["xla", "gpu", "triton"], indirect=True)
 @pytest.mark.parametrize(("kind", "rows", "columns"), [("Q5_K", 40, 768), ("Q5_0", 48, 576)])
 def test_many_rows_and_their_gradient(backend, kind, rows, columns):
     rng, dense = np.random.default_rng(0), random_weight(kind, rows, columns)[1].astype(np.float64)
