@@ -26,7 +26,7 @@ class Saver:
         self._folder, self._store, self._keep = folder, folder.checkpoints, keep
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
-        logging.getLogger("absl").addFilter(_has_no_traceback)
+        logging.getLogger("absl").addFilter(_is_news)  # It stays, since orbax's threads may outlive the run.
 
     def save(self, step: int, state: TrainState, tokens: int) -> None:
         """Returns once the state is copied to the host, so that the next step may overwrite it."""
@@ -47,7 +47,6 @@ class Saver:
 
     def close(self) -> None:
         self._thread.shutdown()
-        logging.getLogger("absl").removeFilter(_has_no_traceback)
         self.wait()
 
     def _finish(self, step: int, finish: Callable[[], None]) -> None:
@@ -91,9 +90,9 @@ def require_disk_space(job: Job, folder: RunFolder, step: int) -> None:
         )
 
 
-def _has_no_traceback(record: logging.LogRecord) -> bool:
+def _is_news(record: logging.LogRecord) -> bool:
     """orbax logs a failed write from each of its threads, and then raises it, which is when it gets reported."""
-    return not record.exc_info
+    return not (record.exc_info and "orbax" in record.pathname)
 
 
 def _trees(state: TrainState) -> dict[str, Any]:

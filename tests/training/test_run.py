@@ -68,6 +68,7 @@ def test_the_loaded_run_is_the_model_that_was_validated(run, small, logged):
     assert loss / batch.mask.sum() == pytest.approx(logged(run)[-1]["valid_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_as_it_is_until_its_steps_are_raised(run, finished, small, logged):
     train(small(run))
     assert logged(run) == logged(finished) and saved(run) == ["12", "8"]
