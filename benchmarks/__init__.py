@@ -1,0 +1,1 @@
+"""Scops beside its peers and the card's limits: `python -m benchmarks --help`."""

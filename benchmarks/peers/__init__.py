@@ -1,0 +1,1 @@
+"""What people would run instead of Scops. Nothing here imports it."""

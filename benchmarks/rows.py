@@ -1,0 +1,115 @@
+"""Every row: the job that measures it, its peers, and its limit."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from benchmarks.peers.recorded import BYTES_PER_SECOND, FLOPS
+from benchmarks.runner import Job
+from benchmarks.shapes import ATTENTION, DEPTH, MATVEC, MODELS, NORM, PREFILL, SMOKE
+from benchmarks.synthetic import bytes_per_token, matrix_bytes
+from benchmarks.training import shape_of
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    unit: str
+    job: Job
+    limit: float | None = None
+    peers: Mapping[str, Job | None] = field(default_factory=dict)  # one with no job is only recorded
+    baseline: str | None = None  # another row of ours to compare with
+
+
+def generation() -> Iterator[Row]:
+    def limit(model: str, depth: int = 0) -> float:
+        size, mix = model.split("-")
+        return BYTES_PER_SECOND / (bytes_per_token(MODELS[size], mix) + MODELS[size].cache_bytes(depth))
+
+    def speed(model: str, group: str, memory: int = 9) -> Job:
+        return Job("generation:speed", (model, group), memory)
+
+    model, s, llama_cpp = "8b-q4_k_m", MODELS["8b"], {"llama.cpp": None}
+    at, prefill = f"generation/{model}", FLOPS / (2 * s.layer_weights + 2 * s.layers * s.width * PREFILL)
+    yield Row(f"{at}/decode", "tokens/s", speed(model, "short"), limit(model), llama_cpp)
+    yield Row(f"{at}/deep", "tokens/s", speed(model, "long", 12), limit(model, DEPTH), llama_cpp)
+    yield Row(f"{at}/prefill", "tokens/s", speed(model, "long", 12), prefill, llama_cpp)
+    yield Row(f"{at}/top-p", "tokens/s", speed(model, "short"), limit(model), baseline=f"{at}/decode")
+    yield Row(f"{at}/batch-8", "tokens/s", speed(model, "batch"), 8 * limit(model), baseline=f"{at}/decode")
+    yield Row(f"{at}/adapter", "tokens/s", speed(model, "adapter"), limit(model), baseline=f"{at}/decode")
+    yield Row(f"{at}/xla", "tokens/s", speed(model, "xla", 13), limit(model))
+    if not SMOKE:
+        yield Row(f"{at}/triton", "tokens/s", speed(model, "triton"), limit(model), baseline=f"{at}/xla")
+    for other, memory in {"8b-q5_k_m": 10, "8b-q6_k": 11, "1b-q4_k_m": 4, "8b-bf16": 24}.items():
+        peers = {} if other == "8b-bf16" else llama_cpp
+        yield Row(f"generation/{other}/decode", "tokens/s", speed(other, "short", memory), limit(other), peers)
+
+    cold = Job("generation:start", (model, "cold"), 10, after=Job("generation:write", (model,), 1))
+    warm = Job("generation:start", (model, "warm"), after=cold)
+    yield Row(f"{at}/first_token_cold", "s", cold)
+    yield Row(f"{at}/first_token_warm", "s", warm)
+    yield Row(f"{at}/memory", "x file", warm)
+
+
+def training() -> Iterator[Row]:
+    peft = {"transformers + peft": Job("peers.torch_peer:lora", ("8b",), 35)}
+    peers: dict[str, Mapping[str, Job]] = {"qlora": peft, "qlora-auto": peft, "qlora-long": {}}
+    for size, memory in {"124m": 32, "1b": 44}.items():
+        plain = Job("peers.jax_peer:train", (size,), after=Job("peers.jax_peer:rehearse", (size,), 20))
+        peers[size] = {"torch.compile": Job("peers.torch_peer:train", (size,), memory), "plain JAX": plain}
+
+    for run, memory in {"124m": 7, "1b": 20, "qlora": 11, "qlora-auto": 11, "qlora-long": 13}.items():
+        rehearsal = Job("training:rehearse", (run,), memory)
+        job = Job("training:train", (run,), after=rehearsal)
+        limit = FLOPS / shape_of(run).flops_per_token(frozen=run not in MODELS)
+        yield Row(f"training/{run}/speed", "tokens/s", job, limit, peers[run])
+        yield Row(f"training/{run}/memory", "GiB", job, None, peers[run])
+        yield Row(f"training/{run}/compiled_cold", "s", rehearsal)
+        yield Row(f"training/{run}/first_step_warm", "s", job)
+
+
+def attention() -> Iterator[Row]:
+    job = Job("kernels:attention", (), 9)
+    peers = {
+        "cuDNN in PyTorch": Job("peers.torch_peer:attention", ("CUDNN_ATTENTION",), 6),
+        "FlashAttention-2": Job("peers.torch_peer:attention", ("FLASH_ATTENTION",), 6),
+        "cuDNN in JAX": Job("peers.jax_peer:attention", (), 9),
+    }
+    for passes in ("forward", "both"):
+        for shape in ATTENTION:
+            yield Row(f"attention/{shape}/{passes}", "TFLOP/s", job, FLOPS / 1e12, peers)
+    job = Job("kernels:packing", (), 4)
+    yield Row("attention/packed/causal", "ms", job)
+    yield Row("attention/packed/documents", "ms", job, baseline="attention/packed/causal")
+
+
+def norm() -> Iterator[Row]:
+    job, peers = Job("kernels:norm", (), 5), {"XLA": Job("kernels:norm", ("xla",), 5)}
+    for passes in ("forward", "backward"):
+        for shape in NORM:
+            yield Row(f"norm/{shape}/{passes}", "TB/s", job, BYTES_PER_SECOND / 1e12, peers)
+
+
+def matvec() -> Iterator[Row]:
+    job = Job("kernels:matvec", (), 17)
+    kinds = {"PyTorch int4": ("int4", 4), "cuBLAS bf16": ("bf16", 11)}
+    peers = {who: None if SMOKE else Job("peers.torch_peer:matvec", (kind,), gib) for who, (kind, gib) in kinds.items()}
+    for kind in ("q4_k", "q5_k", "q6_k"):
+        for name, shape in MATVEC.items():
+            limit = matrix_bytes(*shape, kind.upper()) / BYTES_PER_SECOND * 1e6
+            yield Row(f"matvec/{kind}/{name}", "us", job, limit, peers if kind == "q4_k" else {})
+
+
+def quantize() -> Iterator[Row]:
+    job = Job("quantize:quantize", ("q4_k_m",), 12)
+    yield Row("quantize/8b-q4_k_m/time", "s", job)
+    yield Row("quantize/8b-q4_k_m/memory", "GiB", job)
+
+
+def limits() -> Iterator[Row]:
+    """How this card compares with the one on which the limits were recorded."""
+    job = Job("peers.torch_peer:limits", (), 6)
+    yield Row("limits/copy", "TB/s", job, BYTES_PER_SECOND / 1e12)
+    yield Row("limits/matmul", "TFLOP/s", job, FLOPS / 1e12)
+
+
+ROWS = [row for suite in (generation, training, attention, norm, matvec, quantize, limits) for row in suite()]

@@ -1,0 +1,84 @@
+"""Training through `train.py` itself, on the Python standard library as text."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.shapes import LONG_ROW, MODELS, SMOKE, Shape
+from benchmarks.synthetic import synthetic_gguf
+from benchmarks.worker import Bench
+
+TEXT = "builtin:python-docs" if SMOKE else "builtin:python"
+LINES = 4  # of metrics: the first step's, and three to take the median of
+
+
+def shape_of(run: str) -> Shape:
+    return MODELS["8b"]._replace(batch=1, seq=LONG_ROW) if run == "qlora-long" else MODELS.get(run, MODELS["8b"])
+
+
+def rehearse(bench: Bench, run: str) -> None:
+    """Load, tokenize and compile from an empty compilation cache, which `train` then finds warm."""
+    shutil.rmtree(bench.scratch / run, ignore_errors=True)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(bench.scratch / run / "compiled")
+    from scops.config import DataConfig, load_config
+    from scops.data import train_tokenizer
+    from scops.runtime import configure_jax
+    from scops.training.job import prepare
+    from scops.training.memory import compile_step
+
+    configure_jax()
+    if run not in MODELS:
+        (folder := bench.scratch / run / "tokenizer").mkdir(parents=True, exist_ok=True)
+        train_tokenizer(DataConfig(TEXT), MODELS["124m"].vocab).save(folder)
+    recipe, *overrides = _arguments(run, bench.scratch / run)
+    job = prepare(load_config(recipe, overrides))
+    start = time.perf_counter()
+    compile_step(job)
+    bench.report(compiled_cold=time.perf_counter() - start)
+    job.initial_state()
+
+
+def train(bench: Bench, run: str) -> None:
+    folder = bench.scratch / run
+    command = [sys.executable, "train.py", *_arguments(run, folder)]
+    start, metrics = time.perf_counter(), folder / "run" / "metrics.jsonl"
+    with subprocess.Popen(command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}) as process:
+        try:
+            _await_lines(process, metrics, 1)
+            first_step = time.perf_counter() - start
+            lines = _await_lines(process, metrics, LINES)
+        finally:
+            process.kill()  # Asked kindly, it would save a checkpoint first.
+    if any(line.get("skipped") for line in lines):
+        raise RuntimeError("a step was skipped, because its loss or gradient was not finite")
+    speed = statistics.median(line["tokens_per_second"] for line in lines[1:])
+    bench.report(speed=speed, memory=lines[-1]["peak_memory_bytes"] / 2**30, first_step_warm=first_step)
+
+
+def _arguments(run: str, folder: Path) -> list[str]:
+    s = shape_of(run)
+    settings: dict[str, object] = {"out": folder / "run", "checkpoint.every": 100_000}
+    settings |= {"data.train": TEXT, "data.seq_len": s.seq, "data.valid_fraction": 0}
+    settings |= {"train.batch_size": s.batch, "train.steps": 100_000, "train.valid_batches": 0}
+    settings |= {"train.log_every": {"124m": 8, "1b": 4, "qlora-long": 1}.get(run, 2)}
+    if run in MODELS:
+        shape = {"vocab_size": s.vocab, "width": s.width, "layers": s.layers, "ffn_width": s.ffn}
+        settings |= {f"model.{key}": size for key, size in (shape | {"heads": s.heads, "kv_heads": s.kv_heads}).items()}
+    else:
+        settings |= {"model.source": synthetic_gguf(s, "q4_k_m"), "model.tokenizer": folder / "tokenizer"}
+        settings |= {"model.quantize": "null", "train.epochs": "null", "optimizer.lr": 1e-4}
+        settings |= {"train.remat": "auto" if run == "qlora-auto" else "full"}
+    return [run.partition("-")[0], *(f"{key}={value}" for key, value in settings.items())]
+
+
+def _await_lines(process: subprocess.Popen[bytes], metrics: Path, count: int) -> list[dict[str, float]]:
+    while len(lines := metrics.read_text().split("\n")[:-1] if metrics.exists() else []) < count:
+        if process.poll() is not None:
+            raise RuntimeError(f"train.py ended with status {process.returncode}")
+        time.sleep(0.05)
+    return [json.loads(line) for line in lines]
