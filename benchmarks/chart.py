@@ -24,7 +24,8 @@ def draw(rows: dict[str, Any]) -> Figure:
     for place, row in enumerate(rows.values()):
         rates = row["value"], row["peers"]["llama.cpp"]["value"], row["limit"]
         for lane, (rate, (label, colour)) in enumerate(zip(rates, COLOURS.items(), strict=True)):
-            bar = axes.barh(place + 0.26 * (lane - 1), rate / row["limit"], 0.24, color=colour, label=label)
+            bar = axes.barh(place + 0.26 * (lane - 1), rate / row["limit"], 0.24, color=colour)
+            bar.set_label("_repeated" if place else label)
             axes.bar_label(bar, [f"{rate:,.0f}"], padding=3, fontsize=9, fontweight="normal" if lane else "bold")
     axes.set_yticks(range(len(rows)), [FILES[name] for name in rows])
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "25%", "50%", "75%", "100%"])
@@ -33,7 +34,7 @@ def draw(rows: dict[str, Any]) -> Figure:
     axes.invert_yaxis()
     axes.tick_params(left=False)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.legend(axes.containers[:3], list(COLOURS), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

@@ -25,21 +25,21 @@ def generation() -> Iterator[Row]:
         size, mix = model.split("-")
         return BYTES_PER_SECOND / (bytes_per_token(MODELS[size], mix) + MODELS[size].cache_bytes(depth))
 
-    def speed(model: str, group: str, memory: int = 9) -> Job:
+    def speed(model: str, group: str, memory: int = 11) -> Job:
         return Job("generation:speed", (model, group), memory)
 
     model, s, llama_cpp = "8b-q4_k_m", MODELS["8b"], {"llama.cpp": None}
     at, prefill = f"generation/{model}", FLOPS / (2 * s.layer_weights + 2 * s.layers * s.width * PREFILL)
     yield Row(f"{at}/decode", "tokens/s", speed(model, "short"), limit(model), llama_cpp)
-    yield Row(f"{at}/deep", "tokens/s", speed(model, "long", 12), limit(model, DEPTH), llama_cpp)
-    yield Row(f"{at}/prefill", "tokens/s", speed(model, "long", 12), prefill, llama_cpp)
+    yield Row(f"{at}/deep", "tokens/s", speed(model, "long", 14), limit(model, DEPTH), llama_cpp)
+    yield Row(f"{at}/prefill", "tokens/s", speed(model, "long", 14), prefill, llama_cpp)
     yield Row(f"{at}/top-p", "tokens/s", speed(model, "short"), limit(model), baseline=f"{at}/decode")
     yield Row(f"{at}/batch-8", "tokens/s", speed(model, "batch"), 8 * limit(model), baseline=f"{at}/decode")
     yield Row(f"{at}/adapter", "tokens/s", speed(model, "adapter"), limit(model), baseline=f"{at}/decode")
-    yield Row(f"{at}/xla", "tokens/s", speed(model, "xla", 13), limit(model))
+    yield Row(f"{at}/xla", "tokens/s", speed(model, "xla", 16), limit(model))
     if not SMOKE:
         yield Row(f"{at}/triton", "tokens/s", speed(model, "triton"), limit(model), baseline=f"{at}/xla")
-    for other, memory in {"8b-q5_k_m": 10, "8b-q6_k": 11, "1b-q4_k_m": 4, "8b-bf16": 24}.items():
+    for other, memory in {"8b-q5_k_m": 12, "8b-q6_k": 14, "1b-q4_k_m": 4, "8b-bf16": 24}.items():
         peers = {} if other == "8b-bf16" else llama_cpp
         yield Row(f"generation/{other}/decode", "tokens/s", speed(other, "short", memory), limit(other), peers)
 
