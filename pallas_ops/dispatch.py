@@ -30,7 +30,7 @@ def choose(op: str, requested: str, obstacles: Mapping[str, str | None]) -> str:
     the device, so that it can be lowered or interpreted on any machine; elsewhere compiling it raises.
     """
     if requested == "auto":
-        reasons = []
+        reasons: list[str] = []
         for name, obstacle in obstacles.items():
             if not (reason := device_obstacle(name) or obstacle):
                 return _announce(op, name, "; ".join(reasons) or "the fastest on this device")
