@@ -59,7 +59,7 @@ class Linear(nn.Module):
         if self.biased:
             y += self.bias.astype(y.dtype)
         if lora := self.adapter:
-            y += dense_matmul(dense_matmul(x, self.a), self.b * lora.scale)
+            y += _widen(dense_matmul(x, self.a), self.b * lora.scale)
         return y
 
     def lookup(self, tokens: jax.Array) -> jax.Array:
@@ -76,6 +76,15 @@ class Linear(nn.Module):
     def _stored(self, collection: str, name: str, initializer: Callable[..., jax.Array], *shape: int) -> Any:
         # `self.param` would hold a QuantizedWeight's packed arrays to the dense shape.
         return self.variable(collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32)).value
+
+
+def _widen(narrow: jax.Array, b: jax.Array) -> jax.Array:
+    """`narrow @ b.T`. For a single token, in a form that XLA folds into the next kernel instead of launching one."""
+    if narrow.size > b.shape[1]:
+        return dense_matmul(narrow, b)
+    # XLA gives a sum of 16 terms a kernel of its own, but not a sum of 17.
+    narrow, b = (jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, 1)]) for array in (narrow, b))
+    return (narrow[..., None, :].astype(jnp.float32) * b).sum(axis=-1).astype(narrow.dtype)
 
 
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:

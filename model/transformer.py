@@ -16,7 +16,7 @@ from model.rope import Rotation
 from pallas_ops import cache_attention, flash_attention, linear_cross_entropy
 from pallas_ops.dispatch import quiet
 
-REMAT_LEVELS = ("none", "full")  # from the least recomputation to the most
+REMAT_LEVELS = ("none", "mlp", "full")  # what the backward pass computes again, from the least to the most
 
 
 class Placement(NamedTuple):
@@ -78,6 +78,7 @@ class Block(nn.Module):
     """Takes and returns its output apart from the residual stream, since the next norm fuses that add."""
 
     spec: Spec
+    remat_mlp: bool = False
 
     @nn.compact
     def __call__(
@@ -86,7 +87,8 @@ class Block(nn.Module):
         x, stream = RMSNorm(self.spec, name="input_layernorm")(x, stream)
         x, cache = Attention(self.spec, name="self_attn")(x, at, cache)
         x, stream = RMSNorm(self.spec, name="post_attention_layernorm")(x, stream)
-        return SwiGLU(self.spec, name="mlp")(x), stream, cache
+        mlp: Callable[..., SwiGLU] = nn.remat(SwiGLU) if self.remat_mlp else SwiGLU
+        return mlp(self.spec, name="mlp")(x), stream, cache
 
 
 class Transformer(nn.Module):
@@ -100,13 +102,15 @@ class Transformer(nn.Module):
     dtype: DTypeLike = jnp.float32
     kernels: str = "auto"
     lora: LoraConfig | None = None
-    remat: str = "none"  # "full" saves only each layer's input and recomputes the rest in the backward pass
+    remat: str = "none"  # one of REMAT_LEVELS; "full" saves only each layer's input
 
     def setup(self) -> None:
+        if self.remat not in REMAT_LEVELS:
+            raise ValueError(f"remat must be one of {REMAT_LEVELS}, not {self.remat!r}")
         config, spec = self.config, Spec(self.config, self.dtype, self.kernels, self.lora)
-        block: Callable[..., Block] = {"none": Block, "full": nn.remat(Block)}[self.remat]
+        block: Callable[..., Block] = nn.remat(Block) if self.remat == "full" else Block
         self.embed_tokens = Linear(spec, config.width, config.vocab_size)
-        self.layers = [block(spec) for _ in range(config.layers)]
+        self.layers = [block(spec, remat_mlp=self.remat == "mlp") for _ in range(config.layers)]
         self.norm = RMSNorm(spec)
         if not config.tied_embeddings:
             self.lm_head = Linear(spec, config.width, config.vocab_size)
@@ -158,7 +162,7 @@ class Transformer(nn.Module):
     def _layers(self, tokens: jax.Array, at: Placement, cache: KVCache | None = None) -> tuple[jax.Array, Any]:
         x, stream, caches = self.embed_tokens.lookup(tokens), None, []
         for index, layer in enumerate(self.layers):
-            if self.remat != "none" and stream is not None:
+            if self.remat == "full" and stream is not None:
                 x, stream = x + stream, None  # Save one array a layer, not two.
             x, stream, written = layer(x, stream, at, cache.layers[index] if cache else None)
             caches.append(written)

@@ -29,6 +29,8 @@ def flash_attention(
     scale = dim**-0.5 if scale is None else float(scale)
     obstacles = {"pallas": dtype_obstacle(q.dtype) or head_size_obstacle(dim)}
     obstacles["cudnn"] = obstacles["pallas"] or (None if segment_ids is None else "takes no segment ids")
+    if q.shape[1] % 2 or k.shape[1] % 2:
+        obstacles["cudnn"] = obstacles["cudnn"] or "has no gradient at odd lengths"
     if implementation == "portable":
         implementation, obstacles = "auto", {"cudnn": obstacles["cudnn"]}
     match choose("attention", implementation, obstacles):

@@ -144,27 +144,17 @@ def backward(
                 slot, scores_type = ring.slot(done.turns + i), plgpu.ACC((ROWS, width))
                 weights, ds = pl.run_scoped(functools.partial(score_gradients, i), scores_type, scores_type)
 
-                def share() -> None:
+                def products(dq_acc: Ref) -> None:
+                    if not first:
+                        start_dq(i - 1, dq_acc)
+                    plgpu.wgmma(dv_acc, weights, smem.d_out.at[slot])
+                    plgpu.wgmma(dk_acc, ds, smem.q.at[slot])
+                    block = plgpu.wgmma_accumulator_load(dq_acc, wait_n=2)
                     ds_smem[lax.rem(done.turns + i, 2), mine] = ds
                     plgpu.commit_smem()
-                    plgpu.barrier_arrive(shared)
-
-                def products(dq_acc: Ref) -> None:
-                    if tuning.lag:
-                        if not first:
-                            start_dq(i - 1, dq_acc)
-                        plgpu.wgmma(dv_acc, weights, smem.d_out.at[slot])
-                        plgpu.wgmma(dk_acc, ds, smem.q.at[slot])
-                        block = None if first else plgpu.wgmma_accumulator_load(dq_acc, wait_n=2)
-                        share()
-                        if not first:
-                            send_dq(i - 1, block)
-                    else:
-                        plgpu.wgmma(dv_acc, weights, smem.d_out.at[slot])
-                        share()
-                        start_dq(i, dq_acc)
-                        plgpu.wgmma(dk_acc, ds, smem.q.at[slot])
-                        send_dq(i, plgpu.wgmma_accumulator_load(dq_acc, wait_n=1))
+                    plgpu.barrier_arrive(shared)  # This also says that the other buffer has been read.
+                    if not first:
+                        send_dq(i - 1, block)
                     plgpu.wgmma_wait(0)
 
                 pl.run_scoped(products, plgpu.ACC((ROWS, ROWS)))
@@ -174,14 +164,11 @@ def backward(
                 start_dq(count - 1, dq_acc)
                 return dq_acc[...]
 
-            if tuning.lag:
-                step(0, first=True)
-            pl.loop(int(tuning.lag), count)(step)
-            if tuning.lag:
-                block = pl.run_scoped(last_dq, plgpu.ACC((ROWS, ROWS)))
+            step(0, first=True)
+            pl.loop(1, count)(step)
+            block = pl.run_scoped(last_dq, plgpu.ACC((ROWS, ROWS)))
             kv_ring.release(done.tiles)
-            if tuning.lag:
-                send_dq(count - 1, block)
+            send_dq(count - 1, block)
             for gradient, value in ((dk, dk_acc[...] * scale), (dv, dv_acc[...])):
                 target = head_rows(gradient, tile.batch, tile.head, first_key, ROWS)
                 store_through(dkv_smem.at[me], value.astype(dtype), target)
@@ -197,7 +184,9 @@ def backward(
 
         specialize(producer, consumer)
 
-    dq = jax.new_ref(jnp.zeros(streamed.q.shape, jnp.float32))
+    # Tied to this call's data, or XLA would zero every layer's dq at once, and hold them all.
+    zero, _ = lax.optimization_barrier((jnp.float32(0), streamed.d_out))
+    dq = jax.new_ref(jnp.full(streamed.q.shape, zero))
     block, vector = swizzled((stages, width, dim), dtype), plgpu.SMEM((stages, width), jnp.float32)
     dk, dv = kernel(
         body,

@@ -82,13 +82,11 @@ def forward(
 
                 def multiply(acc: Ref) -> jax.Array:
                     k_slot = k_ring.wait(done.turns + i)
-                    if tuning.take_turns:
-                        plgpu.barrier_wait(batons.at[me])
+                    plgpu.barrier_wait(batons.at[me])
                     plgpu.wgmma(acc, my_q, k_smem.at[k_slot].T)
                     if earlier_weights is not None:
                         add_values(i - 1, earlier_weights)
-                    if tuning.take_turns:
-                        plgpu.barrier_arrive(batons.at[1 - me])
+                    plgpu.barrier_arrive(batons.at[1 - me])
                     return plgpu.wgmma_accumulator_load(acc, wait_n=int(earlier_weights is not None))
 
                 scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK)))
@@ -127,11 +125,9 @@ def forward(
             def visit(tile: Tile, done: Progress) -> Progress:
                 return pl.run_scoped(functools.partial(attend_tile, me, tile, done), plgpu.ACC((ROWS, dim)))
 
-            if tuning.take_turns:
-                pl.when(me == 1)(lambda: plgpu.barrier_arrive(batons.at[0]))
+            pl.when(me == 1)(lambda: plgpu.barrier_arrive(batons.at[0]))
             tiles.loop(workers, visit)
-            if tuning.take_turns:
-                pl.when(me == 0)(lambda: plgpu.barrier_wait(batons.at[0]))
+            pl.when(me == 0)(lambda: plgpu.barrier_wait(batons.at[0]))
             plgpu.wait_smem_to_gmem(0)
 
         specialize(producer, consumer)

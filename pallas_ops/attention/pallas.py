@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from pallas_ops.attention.backward import Streamed, backward
 from pallas_ops.attention.forward import forward
@@ -54,8 +53,7 @@ def _attention(
 def _forward(
     causal: bool, scale: float, tuning: Tuning, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None
 ) -> tuple[jax.Array, Saved]:
-    results = forward(q, k, v, segments, causal=causal, scale=scale, tuning=tuning)
-    out, log_totals = (checkpoint_name(result, "attention") for result in results)
+    out, log_totals = forward(q, k, v, segments, causal=causal, scale=scale, tuning=tuning)
     return out, (q, k, v, segments, out, log_totals)
 
 

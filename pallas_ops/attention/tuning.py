@@ -6,13 +6,11 @@ from typing import NamedTuple
 class Tuning(NamedTuple):
     forward_stages: int  # blocks of keys and values in shared memory
     forward_q_stages: int
-    take_turns: bool
     backward_queries: int  # the queries of one backward step
     backward_stages: int
-    lag: bool
 
 
 BY_HEAD_SIZE = {
-    64: Tuning(3, 2, True, 128, 2, True),
-    128: Tuning(2, 1, True, 64, 2, True),
+    64: Tuning(forward_stages=3, forward_q_stages=2, backward_queries=128, backward_stages=2),
+    128: Tuning(forward_stages=2, forward_q_stages=1, backward_queries=64, backward_stages=2),
 }

@@ -17,7 +17,8 @@ from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.precision import contract, dense_matmul
 from pallas_ops.quantized import QuantizedWeight, expand
 
-CHUNK_BYTES = 2**30
+CHUNK_BYTES = 2**30  # of logits, about
+CHUNK_UNIT = 256  # rows; cuBLAS would have other counts copied and padded
 GAIN = 2.0**14  # lifts small probabilities clear of float16's underflow; divided out in float32
 
 type RowKernel = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
@@ -59,7 +60,7 @@ def _sweep(
     """The total loss, and GAIN times those of its gradients that are asked for."""
     head = head.astype(x.dtype)
     chunks = -(-len(x) * len(head) * x.dtype.itemsize // CHUNK_BYTES)
-    size = -(-len(x) // chunks)
+    size = -(-len(x) // (chunks * CHUNK_UNIT)) * CHUNK_UNIT
     total, x_parts, head_sum = jnp.float32(0), [], None
     for start in range(0, len(x), size):
         rows = slice(start, start + size)

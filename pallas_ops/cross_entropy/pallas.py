@@ -1,6 +1,6 @@
 """Each row's cross-entropy, and its gradient written over the logits.
 
-A block of eight warpgroups takes one row; each warp has a quarter of it, and the warpgroups share that out in runs.
+A block of four or eight warpgroups takes one row; each warp has a quarter of it, and the warpgroups share that out in runs.
 A first sweep finds the log-sum-exp, and a second writes the gradient. So few rows are in flight that the second sweep
 finds its row in the L2 cache. Memory bounds it: the logits are read once and written once.
 """
@@ -28,12 +28,11 @@ def run_layout(size: int) -> Any:
     return tiled(warps=(WARPS, 1), lanes=(1, 32), vector=math.gcd(8, size // 32))
 
 
-@functools.partial(jax.jit, static_argnames="warpgroups")
-def losses_and_gradients(
-    logits: jax.Array, targets: jax.Array, gains: jax.Array, warpgroups: int = 8
-) -> tuple[jax.Array, jax.Array]:
+@jax.jit
+def losses_and_gradients(logits: jax.Array, targets: jax.Array, gains: jax.Array) -> tuple[jax.Array, jax.Array]:
     """-log softmax(logits)[target] for each row, and that row's gain times its gradient."""
     rows, quarter = len(logits), logits.shape[1] // WARPS
+    warpgroups = 8 if quarter > 32 * RUN else 4
     runs, tail = divmod(quarter, RUN)
 
     def body(logits: Ref, targets: Ref, gains: Ref, losses: Ref, partial: Ref, shared: Ref) -> None:

@@ -36,7 +36,9 @@ class Rows(NamedTuple):
         lane_rows = math.gcd(32 // lanes, rows)
         warp_rows = math.gcd(4 // warps, rows // lane_rows)
         vector = math.gcd(8, width // (warps * lanes))
-        return cls(warp_rows * lane_rows, width, tiled(warps=(warp_rows, warps), lanes=(lane_rows, lanes), vector=vector))
+        return cls(
+            warp_rows * lane_rows, width, tiled(warps=(warp_rows, warps), lanes=(lane_rows, lanes), vector=vector)
+        )
 
     def read(self, array: Ref, block: jax.Array) -> jax.Array:
         return load(array.at[pl.ds(block * self.count, self.count)], self.layout).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""The two PTX instructions that the matvec needs and Pallas lacks, each beside its meaning in plain JAX.
+"""The few PTX instructions that the matvec needs and Pallas lacks, each beside its meaning in plain JAX.
 
 `plgpu.mma` and `plgpu.wgmma` give all four warps the same right-hand side, and so need 64 rows of weights.
 Here each warp takes other columns of the same 16 rows, which lets even a small matrix fill the card.
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_ops.mosaic import is_interpreted, tiled
 
@@ -67,11 +67,28 @@ def mask_and_set(words: jax.Array, mask: int, bits: int) -> jax.Array:
     return combine(words)
 
 
+def only_vector(vectors: jax.Array, index: int) -> jax.Array:
+    """Eight vectors, with all but one made zero. A `jnp.where` would take each pair of values apart to do it."""
+    if is_interpreted():
+        return jnp.where(jnp.arange(MAX_VECTORS)[:, None] == index, vectors, 0)
+    layout = vectors_layout(MAX_VECTORS)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(vectors.shape, vectors.dtype, layout))
+    def select(_: Any, vectors: Any) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        own = arith.andi(mosaic.thread_idx(), mosaic.c(0b11100, i32))  # Four lanes hold a vector.
+        is_kept = arith.cmpi(arith.CmpIPredicate.eq, own, mosaic.c(4 * index, i32))
+        return _like(vectors, [arith.select(is_kept, word, mosaic.c(0, i32)) for word in _words(vectors, i32)])
+
+    return select(vectors)
+
+
 def _like(array: Any, words: list[ir.Value]) -> Any:
     """The inverse of `_words`."""
     registers = array.registers.copy()
     for index, pair in enumerate(itertools.batched(words, 2)):
-        registers.flat[index] = vector.from_elements(registers.flat[index].type, pair)
+        double = vector.from_elements(ir.VectorType.get((2,), pair[0].type), pair)
+        registers.flat[index] = vector.bitcast(registers.flat[index].type, double)
     return mosaic.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=array.is_signed)
 
 

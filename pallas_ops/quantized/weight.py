@@ -28,8 +28,8 @@ class Tiles(NamedTuple):
     """As arrays, or as views of memory."""
 
     codes: Ref  # int32 [tiles, bits, 16 rows, 8 pairs of columns]
-    coarse: Ref  # float16 [tiles, terms * blocks in a tile, 16 rows]
-    fine: Ref  # int32 [tiles, 4, 16 rows], four multipliers a word; None unless a K-quant
+    terms: Ref  # [tiles, 16 rows, the groups' scales then their offsets]: float16, or int8 in a K-quant
+    factors: Ref  # float16 [tiles, 1 or 2, 16 rows]: what a K-quant's scales and offsets are multiplied by; else None
 
 
 class Plane(NamedTuple):
@@ -89,7 +89,9 @@ class QuantizedWeight:
         def one(row: jax.Array) -> jax.Array:
             tile, slices = jnp.divmod(row // STRIP * (columns // SLICE), TILE_COLUMNS // SLICE)
             tiles = jnp.minimum(tile + jnp.arange(window(columns)), len(self.tiles.codes) - 1)
-            own = jax.tree.map(lambda array: array[tiles, :, row % STRIP][:, :, None], self.tiles)
+            (codes, terms, factors), line = self.tiles, row % STRIP
+            factors = None if factors is None else factors[tiles, :, line][..., None]
+            own = Tiles(codes[tiles, :, line][:, :, None], terms[tiles, line][:, None], factors)
             values = _values(own, KINDS[self.kind]).ravel()
             return values if values.size == columns else lax.dynamic_slice_in_dim(values, slices * SLICE, columns)
 
@@ -119,14 +121,16 @@ def _repack(data: jax.Array, kind: Kind) -> Tiles:
         )
         for shift, width in planes(kind)
     ]
-    coarse = parts.coarse.reshape(count, blocks_in_tile, STRIP, kind.terms).transpose(0, 3, 1, 2)
-    fine = None if parts.fine is None else parts.fine.view(jnp.int32).reshape(count, STRIP, 4).swapaxes(1, 2)
-    return Tiles(jnp.concatenate(halves, axis=1).view(jnp.int32), coarse.reshape(count, -1, STRIP), fine)
+    codes = jnp.concatenate(halves, axis=1).view(jnp.int32)
+    coarse = parts.coarse.reshape(count, blocks_in_tile, STRIP, kind.terms)
+    if parts.fine is None:
+        return Tiles(codes, coarse.transpose(0, 2, 3, 1).reshape(count, STRIP, -1), None)
+    return Tiles(codes, parts.fine.reshape(count, STRIP, -1), coarse[:, 0].swapaxes(1, 2))
 
 
 @jax.jit
 def _restore(weight: QuantizedWeight) -> jax.Array:
-    kind, (_, coarse, fine) = KINDS[weight.kind], weight.tiles
+    kind, (_, terms, factors) = KINDS[weight.kind], weight.tiles
     codes = _to_rows(_codes(weight.tiles, kind).astype(jnp.uint8), weight.shape).reshape(-1, kind.block_weights)
 
     def by_block(fields: jax.Array) -> jax.Array:
@@ -135,9 +139,11 @@ def _restore(weight: QuantizedWeight) -> jax.Array:
         ordered = strips.reshape(-1, len(codes) // weight.shape[0], *fields.shape[2:]).swapaxes(1, 2)
         return ordered.reshape(-1, fields.shape[-1])[: len(codes)]
 
-    coarse = by_block(coarse.reshape(len(coarse), kind.terms, -1, STRIP).transpose(0, 2, 3, 1))
-    fine = None if fine is None else by_block(fine.swapaxes(1, 2)[:, None]).view(jnp.int8)
-    return kind.pack(Blocks(codes, coarse, fine)).reshape(weight.shape[0], -1)
+    if factors is None:
+        parts = Blocks(codes, by_block(terms.reshape(len(terms), STRIP, kind.terms, -1).transpose(0, 3, 1, 2)), None)
+    else:
+        parts = Blocks(codes, by_block(factors.swapaxes(1, 2)[:, None]), by_block(terms[:, None]))
+    return kind.pack(parts).reshape(weight.shape[0], -1)
 
 
 def _positions(width: int) -> jax.Array:
@@ -157,11 +163,9 @@ def _codes(tiles: Tiles, kind: Kind) -> jax.Array:
 
 def _values(tiles: Tiles, kind: Kind) -> jax.Array:
     """Float32, shaped like `_codes`."""
-    count, _, rows = tiles.coarse.shape
-    terms = tiles.coarse.astype(jnp.float32).reshape(count, kind.terms, -1, rows)
-    if tiles.fine is not None:
-        signed_bytes = tiles.fine[:, :, None] << jnp.arange(24, -8, -8)[:, None] >> 24
-        terms *= signed_bytes.reshape(count, kind.terms, -1, rows).astype(jnp.float32)
+    terms = tiles.terms.reshape(*tiles.terms.shape[:2], kind.terms, -1).transpose(0, 2, 3, 1).astype(jnp.float32)
+    if tiles.factors is not None:
+        terms *= tiles.factors[:, :, None].astype(jnp.float32)
     terms = jnp.repeat(terms, kind.group // SLICE, axis=2)[..., None]
     values = terms[:, 0] * (_codes(tiles, kind).astype(jnp.float32) - kind.zero)
     return values + kind.offset_sign * terms[:, 1] if kind.terms == 2 else values

@@ -102,9 +102,9 @@ def test_large(backend, name):
 
 
 @pytest.mark.parametrize("backend", ["cudnn"], indirect=True)
-@pytest.mark.parametrize("name", ["causal", "length_129_grouped"])
-def test_cudnn(backend, name):
-    check(backend, CASES[name])
+@pytest.mark.parametrize("case", [CASES["causal"], Case(130, dim=128, dtype=jnp.float16, causal=False, scale=0.2)])
+def test_cudnn(backend, case):
+    check(backend, case)
 
 
 @pytest.mark.parametrize("backend", ["xla"], indirect=True)

@@ -38,6 +38,7 @@ def test_value_and_gradients(backend, vocabulary, dtype, tolerance):
 @pytest.mark.parametrize("backend", ["xla"], indirect=True)
 def test_uneven_chunks_and_ids_past_16_bits(backend, monkeypatch):
     monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", 2**20)
+    monkeypatch.setattr(cross_entropy, "CHUNK_UNIT", 2)
     check(backend, 11, 70001, jnp.float32, 2e-6)
 
 
