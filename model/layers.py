@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from model.config import LoraConfig, ModelConfig
+from model.sharding import gathered
 from pallas_ops import QuantizedWeight, rms_norm
 from pallas_ops.precision import dense_matmul
 from pallas_ops.quantized import quantized_matmuls
@@ -75,7 +76,8 @@ class Linear(nn.Module):
 
     def _stored(self, collection: str, name: str, initializer: Callable[..., jax.Array], *shape: int) -> Any:
         # `self.param` would hold a QuantizedWeight's packed arrays to the dense shape.
-        return self.variable(collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32)).value
+        stored = self.variable(collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32))
+        return gathered(stored.value, self.spec.dtype)
 
 
 def _widen(narrow: jax.Array, b: jax.Array) -> jax.Array:
