@@ -127,10 +127,12 @@ class TrainConfig:
     log_every: int = 10
     valid_every: int = 500
     valid_batches: int = 20
+    sample_prompts: str | list[str] | None = None
+    sample_tokens: int = 64
 
     def __post_init__(self) -> None:
         check = _Checks(self, "train.")
-        check.positive("steps", "epochs", "batch_size", "accumulation", "log_every", "valid_every")
+        check.positive("steps", "epochs", "batch_size", "accumulation", "log_every", "valid_every", "sample_tokens")
         check.not_negative("valid_batches")
         check.one_of("dtype", "auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "fp32", "fp16")
         check.one_of("remat", "auto", *REMAT_LEVELS)
@@ -155,7 +157,7 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "optimizer.")
-        check.one_of("name", "adamw")
+        check.one_of("name", "adamw", "muon")
         check.one_of("schedule", "cosine", "linear")
         check.positive("lr", "clip_norm", "eps")
         check.not_negative("warmup_steps", "weight_decay")

@@ -49,6 +49,8 @@ class RunRecord:
     seed: int
     batch_size: int
     seq_len: int
+    optimizer: str = "adamw"
+    loss: str = "cross-entropy"
     tokenizer_checksums: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:

@@ -17,6 +17,7 @@ from scops.errors import UserError
 from scops.formats import run
 from scops.formats.checkpoints import PARTIAL, CheckpointStore, checksums, flush
 from scops.text import Tokenizer
+from scops.training import events
 from scops.training.job import Job
 
 LOCK = ".scops-lock"
@@ -94,6 +95,7 @@ class RunFolder:
         self._replace(run.RECORD, dataclasses.replace(job.record, tokenizer_checksums=sums).to_json())
         self._replace(run.CONFIG, dump_config(job.config))
         self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in self._logged() if line["step"] <= step))
+        events.begin(self.path, step)
         self.checkpoints.path.mkdir(exist_ok=True)
         flush([self.path])
 
@@ -101,6 +103,7 @@ class RunFolder:
         finite = {name: value if math.isfinite(value) else None for name, value in line.items()}  # JSON has no NaN.
         with (self.path / run.METRICS).open("a") as file:
             file.write(f"{json.dumps(finite)}\n")
+        events.log(self.path, line)
 
     def _logged(self) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(FileNotFoundError), (self.path / run.METRICS).open("rb") as file:
@@ -131,4 +134,6 @@ def _identity(record: run.RunRecord, tokenizer: Tokenizer) -> dict[str, Any]:
         "seed": record.seed,
         "train.batch_size": record.batch_size,
         "data.seq_len": record.seq_len,
+        "optimizer.name": record.optimizer,
+        "the loss": record.loss,
     }

@@ -3,7 +3,8 @@
 import logging
 import math
 import os
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,9 @@ from scops.formats import LoadedModel, load_model, load_tokenizer, resolve_dtype
 from scops.formats.run import Base, RunRecord
 from scops.text import Tokenizer
 from scops.training.chat_tokens import warn_of_untrained_chat_tokens
-from scops.training.optimizer import learning_rate, make_optimizer
+from scops.training.optimizer import Optimizer, choose_optimizer
 from scops.training.placement import placed
-from scops.training.step import Step, TrainState, Variables
+from scops.training.step import Loss, Step, TrainState, Variables, cross_entropy
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ class Job:
         return self.step.initial_state(jax.tree.map(lambda weight: weight.astype(jnp.float32), weights))
 
 
-def prepare(config: Config, own_tokenizer: Tokenizer | None = None) -> Job:
+def prepare(
+    config: Config, own_tokenizer: Tokenizer | None = None, optimizer: Optimizer | None = None, loss: Loss | None = None
+) -> Job:
     """`own_tokenizer` is the one that a resumed run saved, which spares training it again."""
     dtype = resolve_dtype(config.train.dtype)
     source = _load_source(config, dtype)
@@ -83,15 +86,23 @@ def prepare(config: Config, own_tokenizer: Tokenizer | None = None) -> Job:
         steps = math.ceil(config.train.epochs * train.rows / config.train.batch_size)
     if config.optimizer.warmup_steps > steps:
         logger.warning("The run ends after %d steps, before optimizer.warmup_steps brings it to optimizer.lr.", steps)
-    schedule = learning_rate(config.optimizer, steps)
     model = Transformer(shape, dtype, config.model.kernels, config.lora)
-    optimizer = make_optimizer(config.optimizer, schedule)
-    step = Step(model, optimizer, schedule, config.optimizer.clip_norm, config.train.accumulation)
+    update, schedule = choose_optimizer(config.optimizer, steps, optimizer)
+    step = Step(model, update, schedule, config.optimizer.clip_norm, config.train.accumulation, loss or cross_entropy)
 
     base = _base(config, source) if source else None
     order = config.seed, config.train.batch_size, config.data.seq_len
-    record = RunRecord(shape, config.lora, base, train.fingerprint, *order)
-    return Job(config, record, tokenizer, train, valid, steps, step, *_split_source(config, source))
+    method = config.optimizer.name, "your own" if loss else RunRecord.loss
+    record = RunRecord(shape, config.lora, base, train.fingerprint, *order, *method)
+    job = Job(config, record, tokenizer, train, valid, steps, step, *_split_source(config, source))
+    return replace(job, record=replace(record, optimizer=_own_optimizer_name(job))) if optimizer else job
+
+
+def _own_optimizer_name(job: Job) -> str:
+    """It has none, so it is known by the state that it keeps, which a checkpoint must match."""
+    state = jax.tree.leaves_with_path(job.state_shapes.moments)
+    layout = [(jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in state]
+    return f"your own ({zlib.crc32(repr(layout).encode()):08x})"
 
 
 def _load_source(config: Config, dtype: DTypeLike) -> LoadedModel | None:

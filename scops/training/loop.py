@@ -1,6 +1,7 @@
 """The training loop. The host stays one step ahead of the device, which waits only to validate or to save."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import signal
@@ -14,25 +15,47 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from model import Transformer
 from scops.config import Config
 from scops.data import Batch
 from scops.errors import UserError
+from scops.text import Tokenizer
 from scops.training.diagnosis import first_non_finite
 from scops.training.folder import RunFolder
 from scops.training.job import Job, prepare
 from scops.training.memory import CompiledStep, compile_step, compiler_options, explaining_exhaustion, require_room
+from scops.training.optimizer import Optimizer
 from scops.training.placement import device, send
 from scops.training.preview import summary
 from scops.training.progress import Line, Speedometer, peak_memory, showing_progress
 from scops.training.saving import Saver, last_good, require_disk_space, restore
-from scops.training.step import Metrics, TrainState
+from scops.training.step import Loss, Metrics, TrainState, Variables, cross_entropy
 
 logger = logging.getLogger(__name__)
 
 PATIENCE = 10  # non-finite steps in a row that end a run
 
 
-def train(config: Config) -> Path:
+class Snapshot(NamedTuple):
+    """The model at a validation. The next step overwrites its variables."""
+
+    step: int
+    model: Transformer
+    variables: Variables
+    tokenizer: Tokenizer
+    is_chat: bool
+
+
+Observer = Callable[[Snapshot], object]
+
+
+def train(
+    config: Config,
+    *,
+    optimizer: Optimizer | None = None,
+    loss: Loss | None = None,
+    on_validation: Observer | None = None,
+) -> Path:
     """Train to the config's last step, resuming if its folder holds this run. Returns the folder.
 
     On SIGTERM or Ctrl-C it saves, then raises `SystemExit` with the status that the signal would have given.
@@ -40,7 +63,7 @@ def train(config: Config) -> Path:
     folder = RunFolder(Path(config.out).expanduser())
     with folder.claimed():
         with explaining_exhaustion():
-            job = prepare(config, folder.saved_tokenizer())
+            job = prepare(config, folder.saved_tokenizer(), optimizer, loss)
         folder.require_same_run(job)
         checkpoint = folder.checkpoints.latest()
         start = checkpoint.step if checkpoint else 0
@@ -59,12 +82,15 @@ def train(config: Config) -> Path:
             compiled = compile_step(job)
         require_room(job, compiled.need)
         logger.info("%s", summary(job, compiled))
+        if config.train.sample_prompts and not (job.valid and config.train.valid_batches):
+            logger.warning("This run never validates, so train.sample_prompts gives no samples.")
         if folder.has_progress:
             logger.info("%s", f"Resuming from step {start}." if start else "No checkpoint is sound: starting again.")
         folder.begin(job, start)
         with explaining_exhaustion(job, compiled.need):
             state = restore(job, checkpoint) if checkpoint else job.initial_state()
-            _Loop(job, compiled, folder, state, checkpoint.progress["tokens"] if checkpoint else 0).run(start)
+            tokens = checkpoint.progress["tokens"] if checkpoint else 0
+            _Loop(job, compiled, folder, state, tokens, on_validation).run(start)
     logger.info("Saved %s.", folder.path)
     return folder.path
 
@@ -83,11 +109,20 @@ def _await(metrics: Metrics) -> tuple[Metrics, float]:
 
 
 class _Loop:
-    def __init__(self, job: Job, compiled: CompiledStep, folder: RunFolder, state: TrainState, tokens: int) -> None:
-        self.job, self.compiled, self.folder = job, compiled, folder
+    def __init__(
+        self,
+        job: Job,
+        compiled: CompiledStep,
+        folder: RunFolder,
+        state: TrainState,
+        tokens: int,
+        on_validation: Observer | None,
+    ) -> None:
+        self.job, self.compiled, self.folder, self.on_validation = job, compiled, folder, on_validation
         self.state, self.tokens = jax.block_until_ready(state), tokens
         self.saver = Saver(folder, job.config.checkpoint.keep)
-        self.summed_loss = jax.jit(job.step.summed_loss, compiler_options=compiler_options(job))
+        plain = dataclasses.replace(job.step, loss=cross_entropy)  # So that runs with different losses compare.
+        self.summed_loss = jax.jit(plain.summed_loss, compiler_options=compiler_options(job))
         self.speed = Speedometer()
 
     def run(self, start: int) -> None:
@@ -115,6 +150,10 @@ class _Loop:
                         self.saver.save(step, self.state, self.tokens)
                 if stopping:
                     break
+                if self.on_validation and self._validates(step):  # After the save: it may well raise.
+                    variables = self.state.weights | job.frozen
+                    with self.speed.paused():
+                        self.on_validation(Snapshot(step, job.step.model, variables, job.tokenizer, job.train.chat))
         if step < job.steps:
             logger.warning("Stopped at step %d, and saved. The same command resumes.", step)
             raise SystemExit(128 + signals[0])

@@ -1,11 +1,15 @@
 """The optax optimizer and its learning rate."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from scops.config import OptimizerConfig
+
+type Optimizer = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
 
 
 def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -23,8 +27,8 @@ def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """AdamW, with weight decay on matrices only. Clipping is the step's, which needs the norm anyway."""
-    return optax.adamw(
+    """Weight decay is on matrices only. Clipping is the step's, which needs the norm anyway."""
+    adamw = optax.adamw(
         schedule,
         b1=config.beta1,
         b2=config.beta2,
@@ -32,3 +36,23 @@ def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.G
         weight_decay=config.weight_decay,
         mask=lambda weights: jax.tree.map(lambda weight: weight.ndim > 1, weights),
     )
+    if config.name == "adamw":
+        return adamw
+    # Updates of about the size of AdamW's, so that one learning rate serves both.
+    muon = optax.contrib.muon(schedule, weight_decay=config.weight_decay, consistent_rms=0.2)
+    return optax.partition({"muon": muon, "adamw": adamw}, lambda weights: jax.tree.map_with_path(_group, weights))
+
+
+def choose_optimizer(
+    config: OptimizerConfig, steps: int, own: Optimizer | None
+) -> tuple[optax.GradientTransformation, optax.Schedule]:
+    """With the rate to log, which cannot be known for an optimizer that comes ready-made."""
+    schedule = learning_rate(config, steps)
+    if own is None:
+        return make_optimizer(config, schedule), schedule
+    return (own(schedule), schedule) if callable(own) else (own, lambda count: jnp.nan)
+
+
+def _group(path: jax.tree_util.KeyPath, weight: jax.Array) -> str:
+    """Muon is for the maps between hidden states, not for the embedding or the head."""
+    return "muon" if weight.ndim == 2 and "layers_" in jax.tree_util.keystr(path) else "adamw"

@@ -3,6 +3,7 @@
 The model's variables are split by collection into `weights`, which train and are float32, and `frozen`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from model import Transformer
 from scops.data import Batch
 
 Variables = dict[str, Any]
+Loss = Callable[[Transformer, Variables, Batch], Any]  # a scalar: the sum over the batch's targets, not their mean
 
 FIRST_LOSS_SCALE = 2.0**15
 MAX_LOSS_SCALE = 2.0**24
@@ -60,6 +62,10 @@ class Metrics(NamedTuple):
     failures: jax.Array
 
 
+def cross_entropy(model: Transformer, variables: Variables, batch: Batch) -> Any:
+    return model.apply(variables, *batch, method="loss")
+
+
 @dataclass(frozen=True)
 class Step:
     """A pure function from `(state, frozen, batch)` to `(state, metrics)`, with what it closes over."""
@@ -69,6 +75,7 @@ class Step:
     schedule: optax.Schedule
     clip_norm: float | None = None
     accumulation: int = 1
+    loss: Loss = cross_entropy
 
     def initial_state(self, weights: Variables) -> TrainState:
         return TrainState(weights, self.optimizer.init(weights), Health.initial())
@@ -76,6 +83,12 @@ class Step:
     def __call__(self, state: TrainState, frozen: Variables, batch: Batch) -> tuple[TrainState, Metrics]:
         scale = state.health.loss_scale if self.scales_loss else jnp.float32(1)
         loss, grads = self.gradients(state.weights, frozen, batch, scale)
+        with jax.named_scope("optimizer"):  # `scops profile` goes by this name.
+            return self._update(state, loss, grads, scale)
+
+    def _update(
+        self, state: TrainState, loss: jax.Array, grads: Variables, scale: jax.Array
+    ) -> tuple[TrainState, Metrics]:
         norm = optax.tree.norm(grads) / scale
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
 
@@ -107,8 +120,7 @@ class Step:
         return jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, parts)[0]
 
     def summed_loss(self, weights: Variables, frozen: Variables, batch: Batch) -> jax.Array:
-        loss: Any = self.model.apply(weights | frozen, *batch, method="loss")
-        return loss
+        return jnp.asarray(self.loss(self.model, weights | frozen, batch), jnp.float32)
 
     @property
     def scales_loss(self) -> bool:

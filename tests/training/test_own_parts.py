@@ -1,0 +1,75 @@
+"""Muon, a user's own optimizer or loss, and TensorBoard's events."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from scops.config import OptimizerConfig
+from scops.errors import UserError
+from scops.training import events, train
+from scops.training.optimizer import make_optimizer
+
+
+def scalars(folder, name):
+    return {event.step: event.value for event in EventAccumulator(str(folder)).Reload().Scalars(name)}
+
+
+def test_tensorboard_forgets_the_steps_that_a_resumed_run_takes_again(tmp_path):
+    events.begin(tmp_path, 0)
+    for step in (1, 200, 300, 70_000):
+        events.log(tmp_path, {"step": step, "loss": step / 2})
+    with next(tmp_path.iterdir()).open("ab") as file:
+        file.write(b"torn")
+    events.begin(tmp_path, 200)
+    events.log(tmp_path, {"step": 300, "loss": float("inf")})
+    assert scalars(tmp_path, "loss") == {1: 0.5, 200: 100, 300: float("inf")}
+
+
+def test_muon_orthogonalizes_the_layers_matrices_and_leaves_the_rest_to_adamw():
+    rng = np.random.default_rng(0)
+    shapes = {"embed_tokens": (8, 16), "layers_0": (8, 16), "layers_1": (16,)}
+    weights, grads = ({name: rng.normal(size=s).astype(np.float32) for name, s in shapes.items()} for _ in range(2))
+
+    def updates(name):
+        optimizer = make_optimizer(OptimizerConfig(name), lambda count: 1.0)
+        return jax.jit(lambda: optimizer.update(grads, optimizer.init(weights), weights)[0])()
+
+    muon, adamw = updates("muon"), updates("adamw")
+    for name in ("embed_tokens", "layers_1"):
+        np.testing.assert_allclose(muon[name], adamw[name], rtol=1e-6)
+    left, _, right = np.linalg.svd(grads["layers_0"], full_matrices=False)
+    direction = -(muon["layers_0"] + 0.1 * weights["layers_0"]) / (0.2 * 16**0.5)
+    np.testing.assert_allclose(left.T @ direction @ right.T, np.eye(8), atol=0.35)  # Five iterations get this near.
+
+
+@pytest.mark.slow
+def test_a_muon_run_resumes_exactly_and_only_as_muon(small, logged, tmp_path):
+    muon = "optimizer.name=muon", "optimizer.final_lr_fraction=1"
+    whole = logged(train(small(tmp_path / "whole", *muon, "train.steps=10")))
+    train(small(tmp_path / "parts", *muon, "train.steps=5"))
+    with pytest.raises(UserError, match=r"optimizer\.name: was muon, is now adamw"):
+        train(small(tmp_path / "parts"))
+    assert logged(train(small(tmp_path / "parts", *muon, "train.steps=10"))) == whole
+    assert whole[-1]["loss"] < whole[0]["loss"] - 0.5
+
+
+def test_a_run_follows_its_own_optimizer_and_loss(small, logged, tmp_path):
+    def sum_of_gains(model, variables, batch):
+        return variables["params"]["norm"]["weight"].sum() * batch.mask.sum()
+
+    config, seen = small(tmp_path, "optimizer.clip_norm=null", "train.steps=6"), []
+    train(config, optimizer=optax.sgd, loss=sum_of_gains, on_validation=lambda now: seen.append(now.step))
+    lines = logged(tmp_path)
+    moved = np.cumsum([0] + [line["lr"] for line in lines[:-1]])
+    np.testing.assert_allclose([line["loss"] for line in lines], 16 * (1 - moved), rtol=1e-5)
+    assert lines[-1]["valid_loss"] == pytest.approx(np.log(300), abs=0.2)  # Still the cross-entropy.
+    assert seen == [5, 6]
+    assert scalars(tmp_path, "loss") == {line["step"]: line["loss"] for line in lines}
+
+    longer = small(tmp_path)
+    with pytest.raises(UserError, match="the loss: was your own"):
+        train(longer, optimizer=optax.sgd)
+    with pytest.raises(UserError, match=r"optimizer\.name: was your own"):
+        train(longer, optimizer=optax.lion(1e-3), loss=sum_of_gains)
