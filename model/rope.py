@@ -26,7 +26,7 @@ class Rotation(NamedTuple):
     def __call__(self, x: jax.Array) -> jax.Array:
         """Turn x [batch, length, heads, head_dim]."""
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-        cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None] * np.float32([[-1], [1]])
+        cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None] * np.array([[-1], [1]], np.float32)
         return (halves * cos + jnp.flip(halves, axis=-2) * sin).reshape(x.shape).astype(x.dtype)
 
 

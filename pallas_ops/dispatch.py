@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 logger = logging.getLogger("pallas_ops")
-_announced: set[tuple[str, str, str]] = set()
+_announced: set[tuple[str, str]] = set()
 _is_quiet = ContextVar("is_quiet", default=False)
 
 # `with repeatable(True)` makes every kernel traced inside sum in a fixed order, at some cost in speed.
@@ -80,7 +80,7 @@ def _compute_capability() -> int:
 
 
 def _announce(op: str, implementation: str, reason: str) -> str:
-    if (op, implementation, reason) not in _announced and not _is_quiet.get():
-        _announced.add((op, implementation, reason))
+    if (op, implementation) not in _announced and not _is_quiet.get():
+        _announced.add((op, implementation))
         logger.info("%s: %s (%s)", op, implementation, reason)
     return implementation

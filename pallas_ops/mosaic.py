@@ -1,5 +1,6 @@
 """What every Mosaic GPU kernel here shares: the launch, shared-memory tiles and a ring of buffers."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +43,8 @@ def multiprocessors() -> int:
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the 128-byte swizzle, which the tensor cores read without bank conflicts."""
     tile = (8, 128 // jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)))
+    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def tiled(*, warps: tuple[int, ...], lanes: tuple[int, ...], vector: int) -> Any:
@@ -146,7 +148,7 @@ class Ring:
     def drain(self, turns: Index) -> None:
         """Wait for the last releases: a kernel may not end with arrivals that nobody saw."""
         for slot in range(self.stages):
-            pl.when(slot < turns)(lambda slot=slot: plgpu.barrier_wait(self.empty.at[slot]))
+            pl.when(slot < turns)(functools.partial(plgpu.barrier_wait, self.empty.at[slot]))
 
     def wait(self, turn: Index) -> jax.Array:
         """Wait for the data of `turn`, and return its slot."""

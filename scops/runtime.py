@@ -1,5 +1,6 @@
 """Process-wide settings for JAX. They must be made before it first touches a device."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,6 +8,14 @@ from pathlib import Path
 def cache_folder() -> Path:
     """Where Scops keeps what it can make again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "scops"
+
+
+def host_memory() -> int:
+    """The bytes of this machine's memory, or of its container's if that is less."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return physical
 
 
 def configure_jax() -> None:

@@ -110,15 +110,17 @@ def backward(
 
             def score_gradients(i: Index, scores_acc: Ref, dp_acc: Ref) -> tuple[jax.Array, jax.Array]:
                 """The weights and the gradient of the scaled scores, both [keys, queries]."""
-                slot, (_, start) = ring.wait(done.turns + i), place(tile, first_query, i)
+                _, start = place(tile, first_query, i)
+                if segments:
+                    own, other = pl.ds(first_key, ROWS), pl.ds(start, width)
+                    visible = same_segment(segments.kv.at[tile.batch, own], segments.q.at[tile.batch, other])
+                slot = ring.wait(done.turns + i)
                 plgpu.wgmma(scores_acc, k_smem.at[afresh(kv_slot), mine], smem.q.at[slot].T)
                 plgpu.wgmma(dp_acc, v_smem.at[afresh(kv_slot), mine], smem.d_out.at[slot].T)
                 scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
                 weights = jnp.exp2(scores * (scale * LOG2_E) - along_columns(smem.log_totals.at[slot], scores))
                 if segments:
-                    own, other = pl.ds(first_key, ROWS), pl.ds(start, width)
-                    visible = same_segment(segments.kv.at[tile.batch, own], segments.q.at[tile.batch, other], scores)
-                    weights = jnp.where(visible, weights, 0)
+                    weights = jnp.where(visible(weights), weights, 0)
                 if causal:
 
                     def hide_future(weights: jax.Array) -> jax.Array:

@@ -89,13 +89,12 @@ def forward(
                     plgpu.barrier_arrive(batons.at[1 - me])
                     return plgpu.wgmma_accumulator_load(acc, wait_n=int(earlier_weights is not None))
 
-                scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK)))
-                k_ring.release(done.turns + i)
                 if segments:
                     own, other = pl.ds(first_query, ROWS), pl.ds((last - i) * BLOCK, BLOCK)
-                    visible = same_segment(segments.q.at[tile.batch, own], segments.kv.at[tile.batch, other], scores)
-                    return jnp.where(visible, scores, -jnp.inf)
-                return scores
+                    visible = same_segment(segments.q.at[tile.batch, own], segments.kv.at[tile.batch, other])
+                scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK)))
+                k_ring.release(done.turns + i)
+                return jnp.where(visible(scores), scores, -jnp.inf) if segments else scores
 
             def step(i: jax.Array, carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
                 softmax, weights, shrink = carry[1].update(scores_of(i, carry[0]), scale)

@@ -83,7 +83,7 @@ def spans(own: jax.Array, other: jax.Array, other_block: int) -> jax.Array:
 
 
 def specialize(producer: Callable[[], None], consumer: Callable[[jax.Array], None]) -> None:
-    """Run one warp of the last warpgroup as the producer of copies, and hand that warpgroup's registers to the consumers."""
+    """One warp of the last warpgroup produces the copies. That warpgroup hands its registers to the consumers."""
     warpgroup = lax.axis_index("warpgroup")
 
     @pl.when(warpgroup == CONSUMERS)

@@ -1,6 +1,7 @@
 """Tiles of scores in registers: their masks, and the softmax that is built up over them."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -33,8 +34,10 @@ def left_of(diagonal: Index, like: jax.Array) -> jax.Array:
     return jnp.concatenate([margin > start for start in range(0, like.shape[1], 8)], axis=1)
 
 
-def same_segment(row_ids: Ref, column_ids: Ref, like: jax.Array) -> jax.Array:
-    return along_rows(load(row_ids, PER_ROW), like) == along_columns(column_ids, like)
+def same_segment(row_ids: Ref, column_ids: Ref) -> Callable[[jax.Array], jax.Array]:
+    """Start loading the ids now, so that they have arrived when the scores have. The result gives the mask."""
+    rows, columns = load(row_ids, PER_ROW), load(column_ids, PER_COLUMN)
+    return lambda like: along_rows(rows, like) == spread(columns, like.shape, (1,), TILE)
 
 
 class Softmax(NamedTuple):

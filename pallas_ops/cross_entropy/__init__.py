@@ -61,7 +61,8 @@ def _sweep(
     head = head.astype(x.dtype)
     chunks = -(-len(x) * len(head) * x.dtype.itemsize // CHUNK_BYTES)
     size = -(-len(x) // (chunks * CHUNK_UNIT)) * CHUNK_UNIT
-    total, x_parts, head_sum = jnp.float32(0), [], None
+    total, head_sum = jnp.float32(0), None
+    x_parts: list[jax.Array] = []
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
         # The barrier makes XLA finish with one chunk's logits before it starts the next's.
@@ -82,8 +83,8 @@ def _total(row_kernel: RowKernel, _: Any, *arrays: jax.Array) -> jax.Array:
 
 
 def _forward(row_kernel: RowKernel, _: Any, *primals: CustomVJPPrimal) -> tuple[jax.Array, Gradients]:
-    wanted = {"dx": primals[0].perturbed, "d_head": primals[1].perturbed}
-    return _sweep(row_kernel, *(primal.value for primal in primals), **wanted)
+    x, head, targets, mask = (primal.value for primal in primals)
+    return _sweep(row_kernel, x, head, targets, mask, dx=primals[0].perturbed, d_head=primals[1].perturbed)
 
 
 def _backward(_: RowKernel, dtypes: Any, gradients: Gradients, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:

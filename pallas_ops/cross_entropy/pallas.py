@@ -1,8 +1,8 @@
 """Each row's cross-entropy, and its gradient written over the logits.
 
-A block of four or eight warpgroups takes one row; each warp has a quarter of it, and the warpgroups share that out in runs.
-A first sweep finds the log-sum-exp, and a second writes the gradient. So few rows are in flight that the second sweep
-finds its row in the L2 cache. Memory bounds it: the logits are read once and written once.
+A block of four or eight warpgroups takes one row. Each warp has a quarter of it, which the warpgroups share out in
+runs. A first sweep finds the log-sum-exp, and a second writes the gradient. So few rows are in flight that the second
+sweep finds its row in the L2 cache. Memory bounds it: the logits are read once and written once.
 """
 
 import functools

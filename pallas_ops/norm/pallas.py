@@ -23,7 +23,7 @@ BACKWARD_BLOCKS = 4  # on each multiprocessor
 class Rows(NamedTuple):
     """The rows that a warpgroup holds at once, and their layout."""
 
-    count: int
+    height: int
     width: int
     layout: Any
 
@@ -41,19 +41,19 @@ class Rows(NamedTuple):
         )
 
     def read(self, array: Ref, block: jax.Array) -> jax.Array:
-        return load(array.at[pl.ds(block * self.count, self.count)], self.layout).astype(jnp.float32)
+        return load(array.at[pl.ds(block * self.height, self.height)], self.layout).astype(jnp.float32)
 
     def write(self, array: Ref, block: jax.Array, values: jax.Array) -> None:
-        store(array.at[pl.ds(block * self.count, self.count)], values.astype(array.dtype))
+        store(array.at[pl.ds(block * self.height, self.height)], values.astype(array.dtype))
 
     def gain(self, gain: Ref) -> jax.Array:
-        return spread(load(gain, self.layout.reduce(0)), (self.count, self.width), (1,), self.layout)
+        return spread(load(gain, self.layout.reduce(0)), (self.height, self.width), (1,), self.layout)
 
     def mean(self, x: jax.Array) -> jax.Array:
         return x.sum(axis=1) * (1 / self.width)
 
     def each(self, per_row: jax.Array) -> jax.Array:
-        return spread(per_row, (self.count, self.width), (0,), self.layout)
+        return spread(per_row, (self.height, self.width), (0,), self.layout)
 
 
 def rms_norm(
@@ -81,7 +81,7 @@ def _forward(
         rows.write(normed, block, values * inverse_rms * rows.gain(gain))
 
     outputs = (like_x, None if residual is None else like_x)
-    launch = kernel(body, name="norm_forward", out_type=outputs, grid=(len(x) // rows.count,), grid_names=("blocks",))
+    launch = kernel(body, name="norm_forward", out_type=outputs, grid=(len(x) // rows.height,), grid_names=("blocks",))
     return launch(x, residual, gain)
 
 
@@ -90,7 +90,7 @@ def _backward(
     eps: float, total: jax.Array, gain: jax.Array, d_normed: jax.Array, d_total: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     rows = Rows.of(total.shape)
-    blocks = len(total) // rows.count
+    blocks = len(total) // rows.height
     workers = min(blocks, BACKWARD_BLOCKS * multiprocessors())
 
     def body(total: Ref, gain: Ref, d_normed: Ref, d_total: Ref, dx: Ref, d_gains: Ref) -> None:
@@ -108,11 +108,11 @@ def _backward(
             return d_gain + upstream * values * rows.each(inverse_rms)
 
         rounds = lax.div(blocks - worker + workers - 1, workers)
-        rows.write(d_gains, worker, lax.fori_loop(0, rounds, visit, filled((rows.count, rows.width), 0, rows.layout)))
+        rows.write(d_gains, worker, lax.fori_loop(0, rounds, visit, filled((rows.height, rows.width), 0, rows.layout)))
 
     outputs = (
         jax.ShapeDtypeStruct(total.shape, total.dtype),
-        jax.ShapeDtypeStruct((workers * rows.count, rows.width), jnp.float32),
+        jax.ShapeDtypeStruct((workers * rows.height, rows.width), jnp.float32),
     )
     launch = kernel(body, name="norm_backward", out_type=outputs, grid=(workers,), grid_names=("workers",))
     dx, d_gains = launch(total, gain, d_normed, d_total)

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 
 
 class Field(NamedTuple):
-    """Equal bit fields, `width` bits each, of `count` consecutive values, that start at byte `start` of a block.
+    """Equal bit fields, `width` bits each, of `values` consecutive numbers, that start at byte `start` of a block.
 
     Each run of `run` bytes holds `run` values in its lowest bits, the next `run` values above those, and so on.
     """
 
     start: int
-    count: int
+    values: int
     width: int
     run: int
 
     def read(self, blocks: jax.Array) -> jax.Array:
-        runs = blocks[:, self.start : self.start + self.count * self.width // 8].reshape(len(blocks), -1, 1, self.run)
-        return (runs >> self._shifts & (1 << self.width) - 1).reshape(len(blocks), self.count)
+        runs = blocks[:, self.start : self.start + self.values * self.width // 8].reshape(len(blocks), -1, 1, self.run)
+        return (runs >> self._shifts & (1 << self.width) - 1).reshape(len(blocks), self.values)
 
     def write(self, blocks: jax.Array, values: jax.Array) -> jax.Array:
         fields = (values & (1 << self.width) - 1).reshape(len(blocks), -1, 8 // self.width, self.run)
@@ -55,7 +55,7 @@ class Kind(NamedTuple):
 
     @property
     def block_weights(self) -> int:
-        return self.code_fields[0].count
+        return self.code_fields[0].values
 
     @property
     def bits(self) -> int:

@@ -85,9 +85,9 @@ def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...], warpgroups=None, 
             pl.when(me == 0)(lambda: add_up(partial, out.at[:, pl.ds(strip * STRIP, STRIP)]))
 
         strip = lax.axis_index("strips")
-        for *own, own_strips in zip(xs, weights, outs, strips, strict=True):
-            pl.when((strip >= 0) & (strip < own_strips))(functools.partial(one_strip, *own, strip))
-            strip -= own_strips
+        for x, weight, out, own in zip(xs, weights, outs, strips, strict=True):
+            pl.when((strip >= 0) & (strip < own))(functools.partial(one_strip, x, weight, out, strip))
+            strip -= own
 
     by_group = [x.reshape(*x.shape[:2], -1, KINDS[weight.kind].group // SLICE, count, SLICE) for weight in weights]
     outs = kernel(

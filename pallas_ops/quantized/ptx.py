@@ -40,7 +40,7 @@ def warp_mma(total: jax.Array, pairs: jax.Array, vectors: jax.Array) -> jax.Arra
 
     @plgpu.inline_mgpu(
         arg_types=(FRAGMENT, FRAGMENT, vectors_layout(vectors.shape[1])),
-        return_type=plgpu.ShapeDtypeStruct(total.shape, jnp.float32, FRAGMENT),
+        return_type=plgpu.ShapeDtypeStruct(total.shape, total.dtype, FRAGMENT),
     )
     def multiply(_: Any, total: Any, pairs: Any, vectors: Any) -> Any:
         f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
@@ -59,7 +59,7 @@ def mask_and_set(words: jax.Array, mask: int, bits: int) -> jax.Array:
     if is_interpreted():
         return words & mask | bits
 
-    @plgpu.inline_mgpu(arg_types=(FRAGMENT,), return_type=plgpu.ShapeDtypeStruct(words.shape, jnp.int32, FRAGMENT))
+    @plgpu.inline_mgpu(arg_types=(FRAGMENT,), return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, FRAGMENT))
     def combine(_: Any, words: Any) -> Any:
         i32, instruction = ir.IntegerType.get_signless(32), f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;"
         return _like(words, [llvm.inline_asm(i32, [word], instruction, "=r,r") for word in _words(words, i32)])

@@ -1,8 +1,10 @@
 """Generation on token ids: a prefill, then a decode loop that the host never holds up."""
 
+import logging
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -10,8 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from model import KVCache, Transformer
+from pallas_ops import QuantizedWeight
 from scops.errors import UserError
 from scops.generation.sampling import NOT_FINITE, Sampler, Sampling, next_tokens
+from scops.runtime import host_memory
+
+logger = logging.getLogger(__name__)
 
 SHORTEST_PREFILL = 64
 SMALLEST_CACHE = 512
@@ -49,6 +55,23 @@ class Engine:
             if not any(room):
                 return
 
+    @cached_property
+    def _ready(self) -> Mapping[str, Any]:
+        """The variables. A CPU has no kernel for packed weights, so there they are expanded once, if they fit."""
+        packed = [leaf for leaf in jax.tree.leaves(self.variables, _is_packed) if _is_packed(leaf)]
+        if not packed or jax.default_backend() != "cpu":
+            return self.variables
+        size = sum(math.prod(weight.shape) for weight in packed) * jnp.dtype(self.model.dtype).itemsize
+        if size > host_memory() // 2:
+            logger.warning("Expanded, the weights would take %.1f GiB. They stay packed, which is slow.", size / 2**30)
+            return self.variables
+        logger.info("Expanding the quantized weights to %.1f GiB, which is faster on a CPU.", size / 2**30)
+        return jax.tree.map(
+            lambda leaf: leaf.dequantize(self.model.dtype) if _is_packed(leaf) else leaf,
+            self.variables,
+            is_leaf=_is_packed,
+        )
+
     def room_after(self, prompt: Sequence[int], max_tokens: int) -> int:
         """How many tokens may follow the prompt. It is checked here, because JAX clamps a bad index silently."""
         config = self.model.config
@@ -71,17 +94,21 @@ class Engine:
         capacity = bucket(int(lengths.max()) + calls * steps, SMALLEST_CACHE)
         sampler = Sampler.of(sampling, len(padded))
 
-        logits, cache = _prefill(self.model, capacity, self.variables, padded, lengths)
+        logits, cache = _prefill(self.model, capacity, self._ready, padded, lengths)
         chunk = _first_tokens(self.vocab_size, logits, cache.lengths, sampler)
         yield chunk  # before the decode loop, which may still have to compile
         last = chunk[:, 0]
         for call in range(calls):
             previous = chunk
-            chunk, last, cache = _decode(self.model, self.vocab_size, steps, self.variables, last, cache, sampler)
+            chunk, last, cache = _decode(self.model, self.vocab_size, steps, self._ready, last, cache, sampler)
             if call:
                 yield previous  # The host reads these while the device makes the next.
         if calls:
             yield chunk
+
+
+def _is_packed(leaf: object) -> bool:
+    return isinstance(leaf, QuantizedWeight)
 
 
 def bucket(size: int, smallest: int) -> int:

@@ -1,0 +1,107 @@
+"""The whole model through the kernels, against the same model in float32 through the references."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from model import KVCache, LoraConfig, ModelConfig, Transformer
+from model.transformer import REMAT_LEVELS
+from pallas_ops.dispatch import repeatable
+from scops.formats import load_model
+
+CONFIG = ModelConfig(512, 256, 2, 4, 2, 64, 512)
+GGUFS = ["llama-Q4_K_M.gguf", "qwen2-Q5_K_M.gguf", "qwen3-Q6_K.gguf"]
+
+
+def distance(tree, reference):
+    difference = jax.tree.map(lambda a, b: a.astype(jnp.float32) - b, tree, reference)
+    return float(optax.tree.norm(difference) / optax.tree.norm(reference))
+
+
+def packed_batch(rows=2, length=300):
+    tokens = np.random.default_rng(0).integers(509, size=(rows, length + 1))
+    segments, positions = np.divmod(np.tile(np.arange(length), (rows, 1)), 170)
+    return tokens[:, :-1], tokens[:, 1:], positions > 20, positions, segments
+
+
+def gradients(model, trained, frozen, batch):
+    return jax.jit(jax.grad(lambda trained, frozen: model.apply(trained | frozen, *batch, method="loss")))(
+        trained, frozen
+    )
+
+
+def with_adapter(loaded):
+    """A LoRA model on `loaded`, and an adapter that is not zero."""
+    model = Transformer(loaded.config, lora=LoraConfig())
+    shapes = jax.eval_shape(model.initial_variables, jax.random.key(0))["lora"]
+    rng = np.random.default_rng(0)
+    return model, {"lora": jax.tree.map(lambda leaf: rng.normal(0, 0.02, leaf.shape).astype(np.float32), shapes)}
+
+
+def test_a_training_step_lowers_to_our_kernels():
+    model = Transformer(CONFIG, jnp.bfloat16, "pallas")
+    variables = jax.eval_shape(model.initial_variables, jax.random.key(0))
+    step = jax.jit(jax.grad(lambda variables: model.apply(variables, *packed_batch(), method="loss")))
+    text = step.trace(variables).lower(lowering_platforms=("cuda",)).as_text()
+    for kernel in ("attention_forward", "attention_backward", "norm_forward", "norm_backward", "cross_entropy"):
+        assert kernel in text
+
+
+def test_recomputing_changes_no_gradient():
+    model = Transformer(ModelConfig(64, 32, 2, 2, 1, 16, 64))
+    variables, tokens = jax.jit(model.initial_variables)(jax.random.key(0)), np.arange(20).reshape(2, 10)
+    batch = tokens, tokens + 1, tokens > 2
+    plain, *others = (gradients(model.clone(remat=level), variables, {}, batch) for level in REMAT_LEVELS)
+    assert max(distance(other, plain) for other in others) < 1e-5
+
+
+@pytest.mark.parametrize("kernels", ["pallas", "triton"])
+@pytest.mark.parametrize("name", GGUFS)
+def test_decoding_a_gguf_gives_the_logits_of_one_float32_pass(gpu, shared, name, kernels):
+    loaded = load_model(str(shared / "models" / name))
+    model, adapter = with_adapter(loaded)
+    variables, tokens = loaded.variables | adapter, packed_batch(1, 140)[0]
+    expected = jax.jit(model.clone(kernels="xla").apply)(variables, tokens)[0, 119:]
+
+    def decoded(kernels):
+        fast = model.clone(dtype=jnp.float16, kernels=kernels)
+        cache = KVCache.empty(model.config, 1, 256, fast.dtype)
+        logits, cache = jax.jit(functools.partial(fast.apply, method="prefill"))(
+            variables, tokens, np.int32([120]), cache
+        )
+        rows, decode = [logits], jax.jit(functools.partial(fast.apply, method="decode"))
+        for token in tokens.T[120:]:
+            logits, cache = decode(variables, token, cache)
+            rows.append(logits)
+        return jnp.concatenate(rows)
+
+    error, rounding = distance(decoded(kernels), expected), distance(decoded("xla"), expected)
+    assert error < min(1.5 * rounding, 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_qlora_gradients_are_as_close_to_float32_as_the_references_are(gpu, shared, dtype):
+    loaded = load_model(str(shared / "models" / GGUFS[0]))
+    model, adapter = with_adapter(loaded)
+    exact, fast, plain = (
+        gradients(model.clone(dtype=dtype, kernels=kernels, remat="full"), adapter, loaded.variables, packed_batch())
+        for dtype, kernels in ((jnp.float32, "xla"), (dtype, "pallas"), (dtype, "xla"))
+    )
+    assert distance(fast, exact) < min(1.5 * distance(plain, exact), 0.1 if dtype == jnp.bfloat16 else 0.015)
+
+
+def test_repeatable_gradients_are_bit_identical(gpu):
+    model = Transformer(CONFIG, jnp.bfloat16, "pallas")
+    variables, batch = jax.jit(model.initial_variables)(jax.random.key(0)), packed_batch(4, 2048)[:3]
+    step = jax.jit(
+        jax.grad(lambda variables: model.apply(variables, *batch, method="loss")),
+        compiler_options={"xla_gpu_deterministic_ops": True},
+    )
+    with repeatable(True):
+        first, *others = (step(variables) for _ in range(5))
+    assert [distance(other, first) for other in others] == [0] * 4
+    assert distance(first, gradients(model.clone(dtype=jnp.float32, kernels="xla"), variables, {}, batch)) < 3e-2
