@@ -11,12 +11,19 @@ from scops.cli.evaluate import evaluate
 from scops.cli.export import export
 from scops.cli.infer import infer
 from scops.cli.notices import notices_on_stderr
+from scops.cli.profile import profile
 from scops.cli.train import train
 from scops.errors import UserError
 
 __all__ = ["main"]
 
-COMMANDS: dict[str, Callable[..., None]] = {"train": train, "infer": infer, "eval": evaluate, "export": export}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "infer": infer,
+    "eval": evaluate,
+    "export": export,
+    "profile": profile,
+}
 
 
 def main(args: Sequence[str] | None = None, *, command: str | None = None) -> None:

@@ -56,7 +56,7 @@ class Engine:
                 return
 
     @cached_property
-    def _ready(self) -> Mapping[str, Any]:
+    def ready(self) -> Mapping[str, Any]:
         """The variables. A CPU has no kernel for packed weights, so there they are expanded once, if they fit."""
         packed = [leaf for leaf in jax.tree.leaves(self.variables, _is_packed) if _is_packed(leaf)]
         if not packed or jax.default_backend() != "cpu":
@@ -87,20 +87,19 @@ class Engine:
 
     def _chunks(self, prompts: Sequence[Sequence[int]], sampling: Sampling, count: int) -> Iterator[jax.Array]:
         """At least `count` tokens for every row, in arrays [rows, steps]."""
-        # A GPU needs many steps a call to hide the launch. On a CPU they would only make the stream jerky.
-        steps = 4 if jax.default_backend() == "cpu" else 16
+        steps = steps_per_call()
         calls = -(-(count - 1) // steps)
         padded, lengths = _padded(prompts)
         capacity = bucket(int(lengths.max()) + calls * steps, SMALLEST_CACHE)
         sampler = Sampler.of(sampling, len(padded))
 
-        logits, cache = _prefill(self.model, capacity, self._ready, padded, lengths)
+        logits, cache = _prefill(self.model, capacity, self.ready, padded, lengths)
         chunk = _first_tokens(self.vocab_size, logits, cache.lengths, sampler)
         yield chunk  # before the decode loop, which may still have to compile
         last = chunk[:, 0]
         for call in range(calls):
             previous = chunk
-            chunk, last, cache = _decode(self.model, self.vocab_size, steps, self._ready, last, cache, sampler)
+            chunk, last, cache = decode_steps(self.model, self.vocab_size, steps, self.ready, last, cache, sampler)
             if call:
                 yield previous  # The host reads these while the device makes the next.
         if calls:
@@ -109,6 +108,11 @@ class Engine:
 
 def _is_packed(leaf: object) -> bool:
     return isinstance(leaf, QuantizedWeight)
+
+
+def steps_per_call() -> int:
+    """A GPU needs many to hide the launch. On a CPU they would only make the stream jerky."""
+    return 4 if jax.default_backend() == "cpu" else 16
 
 
 def bucket(size: int, smallest: int) -> int:
@@ -139,7 +143,7 @@ def _first_tokens(vocab_size: int | None, logits: jax.Array, lengths: jax.Array,
 
 
 @partial(jax.jit, static_argnames=("model", "vocab_size", "steps"), donate_argnames="cache")
-def _decode(
+def decode_steps(
     model: Transformer,
     vocab_size: int | None,
     steps: int,

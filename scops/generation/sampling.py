@@ -65,6 +65,7 @@ class Sampler(NamedTuple):
         return cls(*jax.device_put([*filters, seeds]))
 
 
+@jax.named_scope("sampling")  # `scops profile` goes by this name.
 def next_tokens(logits: jax.Array, positions: jax.Array, sampler: Sampler | None) -> jax.Array:
     """A token, or NOT_FINITE, for each row of logits. A draw depends only on its row's seed and position."""
     scores = logits if sampler is None else jax.vmap(_noisy_scores)(logits, positions, sampler)

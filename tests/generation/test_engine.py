@@ -62,8 +62,8 @@ def test_rows_end_at_their_own_stop_ids(engine):
 
 
 def test_the_first_token_comes_alone_and_the_device_stays_one_call_ahead(engine, monkeypatch):
-    calls, decode = [], programs._decode
-    monkeypatch.setattr(programs, "_decode", lambda *args: calls.append(args) or decode(*args))
+    calls, decode = [], programs.decode_steps
+    monkeypatch.setattr(programs, "decode_steps", lambda *args: calls.append(args) or decode(*args))
     stream = engine.stream([SHORT], GREEDY, max_tokens=100)
     assert (len(next(stream)[0]), len(calls)) == (1, 0)
     next(stream)
@@ -73,7 +73,7 @@ def test_the_first_token_comes_alone_and_the_device_stays_one_call_ahead(engine,
 
 def test_lengths_and_settings_within_a_bucket_compile_nothing(engine):
     def compiled():
-        return [program._cache_size() for program in (programs._prefill, programs._first_tokens, programs._decode)]
+        return [program._cache_size() for program in (programs._prefill, programs._first_tokens, programs.decode_steps)]
 
     generate(engine, [SHORT], WARM)
     before = compiled()
@@ -91,7 +91,7 @@ def test_buckets_are_few_and_hold_their_sizes():
 
 def test_the_decode_loop_holds_no_branch_or_sort_for_a_gpu(engine):
     cache = KVCache.empty(CONFIG, 1, 512, jnp.float32)
-    traced = programs._decode.trace(engine.model, None, 16, engine.variables, cache.lengths, cache, Sampler.of(WARM, 1))
+    traced = programs.decode_steps.trace(engine.model, None, 16, engine.variables, cache.lengths, cache, Sampler.of(WARM, 1))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("stablehlo.while") == 1
     assert not [op for op in ("stablehlo.case", "stablehlo.if", "stablehlo.sort", "top_k") if op in text]

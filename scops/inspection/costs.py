@@ -1,0 +1,134 @@
+"""What one instruction of a compiled program is, and the least work that it must do.
+
+FLOPs are those of matrix products. Bytes are each input read once and each output written once.
+"""
+
+import math
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from scops.inspection.hlo import Instruction, Program, Shape
+
+# Outside the layers, the first of these patterns that an instruction's scope matches names its place.
+_PLACES = {
+    "optimizer": r"/optimizer/",
+    "sampling": r"/sampling/",
+    "embedding": r"embed_tokens\.lookup",
+    "final norm": r"/norm/",
+    "head": r"Transformer\._logits|^[^/]*(lm_head|embed_tokens)",
+    "rotation": r"Transformer\.(hidden|decode)",
+    "head and loss": r"Transformer\.loss",
+}
+# A fusion is named after the first of these that it holds.
+_KINDS = {"dot": "matmul", "scatter": "scatter", "gather": "gather", "reduce": "reduce", "reduce-window": "reduce"}
+_KINDS |= {"dynamic-update-slice": "update"}
+_MOVES = {"parameter", "bitcast", "tuple", "copy", "transpose", "slice", "concatenate", "reshape"}
+_READ_A_PART = {"slice", "dynamic-slice", "gather"}
+_WRITE_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # and which of their operands is the part
+
+
+class Occupancy(NamedTuple):
+    """What shapes do not tell: the kernels skip hidden scores and empty slots."""
+
+    scores: float = 0.5  # the share of a row's square of scores that is visible
+    cache: float = 1.0  # the share of the cache that is filled
+
+
+class Cost(NamedTuple):
+    layer: str
+    op: str
+    flops: float
+    nbytes: float
+
+
+def cost_of(instruction: Instruction, program: Program, occupancy: Occupancy) -> Cost:
+    body = program.body(instruction)
+    if call := next((inner for inner in body if inner.opcode == "custom-call"), None):
+        return Cost(*_label(call.scope, kind := _kernel_name(call)), *_call_work(call, kind, program, occupancy))
+
+    dots = [inner for inner in body if inner.opcode == "dot"]
+    scope = next((scope for inner in [*dots, instruction, *reversed(body)] if "/" in (scope := inner.scope)), "")
+    scope = scope or _scope_of_inputs(instruction, program)
+    opcodes = {inner.opcode for inner in body}
+    plain = "copy" if opcodes <= _MOVES else "elementwise"
+    kind = next((kind for opcode, kind in _KINDS.items() if opcode in opcodes), plain)
+    return Cost(*_label(scope, kind), sum(_matmul_flops(dot, program) for dot in dots), _traffic(instruction, program))
+
+
+def _scope_of_inputs(instruction: Instruction, program: Program) -> str:
+    """XLA drops the scope of some instructions that it rewrites. A weight's path says the most about them."""
+    scopes = [program.source(name).scope for name in instruction.operands]
+    return max(scopes, key=lambda scope: ("'params" in scope, "layers_" in scope, bool(scope)), default="")
+
+
+def _label(scope: str, kind: str) -> tuple[str, str]:
+    if in_layer := re.search(r"\b(layers_\d+)\b(?:.*?\b(self_attn|mlp|\w+_layernorm)\b)?", scope):
+        layer, part = in_layer[1], "norm" if (in_layer[2] or "").endswith("norm") else in_layer[2] or "layer"
+    else:
+        layer = part = next((place for place, pattern in _PLACES.items() if re.search(pattern, scope)), "other")
+    direction = ", recomputed" if "rematted_computation" in scope else ", backward" if "transpose(" in scope else ""
+    return layer, f"{part}: {kind}{'' if direction[2:] in kind else direction}"
+
+
+def _kernel_name(call: Instruction) -> str:
+    target = call.attribute(r'custom_call_target="([^"]*)"')
+    if "fmha" in target:
+        return "attention_backward" if "Backward" in target else "attention_forward"
+    if "mosaic" in target and "/" in call.scope:
+        return call.scope.split("/")[-2]
+    if "triton" in target and "matvec" in call.scope:
+        return "quantized_matvec"
+    return "matmul" if "cublas" in target else target
+
+
+def _call_work(call: Instruction, kind: str, program: Program, occupancy: Occupancy) -> tuple[float, float]:
+    inputs = program.inputs(call)
+    nbytes = _total([*inputs, *call.outputs])
+    match kind:
+        case "matmul":  # Its other output is cuBLAS's workspace.
+            return _matmul_flops(call, program), nbytes - _total(call.outputs[1:])
+        case "attention_forward" | "attention_backward":  # Two products, or five, of queries [batch, length, ...].
+            products = 2 if kind == "attention_forward" else 5
+            return 2 * products * inputs[0].size * inputs[0].dims[1] * occupancy.scores, nbytes
+        case "cache_attention":  # Queries [batch, KV heads, rows, dim] over slots [batch, KV heads, capacity, dim].
+            queries, keys = inputs[:2]
+            return 4 * queries.size * keys.dims[2] * occupancy.cache, nbytes - 2 * keys.nbytes * (1 - occupancy.cache)
+        case "quantized_matvec":  # Codes are words [tiles, bits, ...].
+            weights = sum(32 * s.size // s.dims[1] for s in inputs if s.dtype == "s32" and len(s.dims) == 4)
+            return 2 * weights * call.outputs[0].dims[0], nbytes
+    return 0, nbytes
+
+
+def _matmul_flops(matmul: Instruction, program: Program) -> int:
+    axes = re.findall(r"\d+", matmul.attribute(r'lhs_contracting_dim\w+"?[=:][{\[]([^}\]]*)'))
+    return 2 * matmul.outputs[0].size * math.prod(program.inputs(matmul)[0].dims[int(axis)] for axis in axes)
+
+
+def _traffic(instruction: Instruction, program: Program) -> int:
+    """An array that is only sliced, or only updated in place, counts for the part that is touched."""
+    body = program.fused(instruction) or [instruction]
+    sources = [inner.name for inner in body if inner.opcode == "parameter"] or instruction.operands
+    users = defaultdict(list)
+    for inner in body:
+        for position, operand in enumerate(inner.operands):
+            users[operand].append((inner, position))
+
+    def read(name: str) -> int:
+        whole, parts = _total(program.instructions[name].outputs), 0
+        for user, position in users[name]:
+            if user.opcode == "bitcast":
+                parts += read(user.name)
+            elif position == 0 and user.opcode in _READ_A_PART:
+                parts += _total(user.outputs)
+            elif position > 0 or user.opcode not in _WRITE_A_PART:
+                return whole
+        return min(whole, parts)
+
+    updates = [inner for inner in body if inner.opcode in _WRITE_A_PART]
+    written = [program.inputs(update)[_WRITE_A_PART[update.opcode]] for update in updates] or instruction.outputs
+    return sum(map(read, sources)) + _total(written)
+
+
+def _total(shapes: list[Shape] | tuple[Shape, ...]) -> int:
+    return sum(shape.nbytes for shape in shapes)

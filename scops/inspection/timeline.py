@@ -1,0 +1,90 @@
+"""The kernels in a trace of JAX's profiler, each with the instruction that launched it."""
+
+import bisect
+import itertools
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from scops.inspection.hlo import Program
+
+# XLA marks the span of each graph. While it is traced, it launches that graph's kernels one by one.
+_GRAPH_EVENTS = ("WARNING: CommandBuffer disabled when profiling", "command_buffer::execute")
+_CONTAINERS = {"while", "call", "conditional"}
+
+
+class Kernel(NamedTuple):
+    name: str
+    instruction: str | None
+    start: float  # in nanoseconds
+    end: float
+    in_graph: bool = False
+
+
+class Timeline(NamedTuple):
+    kernels: list[Kernel]
+    graphs: int
+
+    def seconds(self) -> list[float]:
+        """Each kernel's. Those that overlap share the time equally, so that the sum is the time spent busy."""
+        edges = sorted(edge for kernel in self.kernels for edge in ((kernel.start, 1), (kernel.end, -1)))
+        clock, running = {edges[0][0]: 0.0}, 0  # The clock runs slower the more kernels there are to share it.
+        for (before, change), (after, _) in itertools.pairwise(edges):
+            running += change
+            clock[after] = clock[before] + (after - before) / max(running, 1)
+        return [(clock[kernel.end] - clock[kernel.start]) / 1e9 for kernel in self.kernels]
+
+
+class _Event(NamedTuple):
+    name: str
+    start: float
+    end: float
+    stats: dict[str, Any]
+
+
+def read_timeline(trace: Any, program: Program) -> Timeline:
+    """From a `jax.profiler.ProfileData`. Of several devices, the first is read."""
+    planes = list(trace.planes)
+    gpus = [plane for plane in planes if plane.name.startswith("/device:GPU")]
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # jaxlib's own, about its bindings
+        host = list(_events(line for plane in planes if plane.name.startswith("/host:") for line in plane.lines))
+        if not gpus:
+            return Timeline(list(_cpu_kernels(host, program)), 0)
+        launched = list(_events(line for line in gpus[0].lines if "Stream" in line.name))
+
+    graphs = sorted((event.start, event.end) for event in host if event.name.startswith(_GRAPH_EVENTS))
+    from_graphs = {event.stats.get("correlation_id") for event in host if _is_within(event.start, graphs)} - {None}
+    # A fusion's kernel is named after it, which helps when a graph was replayed whole.
+    names = {re.sub(r"\W", "_", name): name for name in program.instructions}
+    kernels = [
+        Kernel(
+            event.name,
+            names.get(re.sub(r"\W", "_", str(event.stats.get("hlo_op")).split("::")[-1])) or names.get(event.name),
+            event.start,
+            event.end,
+            "cuda_graph_id" in event.stats or event.stats.get("correlation_id") in from_graphs,
+        )
+        for event in launched
+    ]
+    return Timeline(kernels, len(graphs))
+
+
+def _cpu_kernels(events: list[_Event], program: Program) -> Iterator[Kernel]:
+    """An op may hand its work to other threads. A second event then marks its end."""
+    ends = {event.stats.get("_c"): event.end for event in events if event.name.startswith("end: ")}
+    for event in events:
+        instruction = program.instructions.get(event.stats.get("hlo_op", ""))
+        if instruction and instruction.opcode not in _CONTAINERS and not event.stats.get("device_ordinal"):
+            yield Kernel(event.name, instruction.name, event.start, max(event.end, ends.get(event.stats.get("_p"), 0)))
+
+
+def _events(lines: Iterable[Any]) -> Iterator[_Event]:
+    for line in lines:
+        for event in line.events:
+            yield _Event(event.name, event.start_ns, event.start_ns + event.duration_ns, dict(event.stats))
+
+
+def _is_within(time: float, spans: list[tuple[float, float]]) -> bool:
+    index = bisect.bisect_right(spans, time, key=lambda span: span[0])
+    return index > 0 and time <= spans[index - 1][1]
