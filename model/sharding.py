@@ -6,17 +6,22 @@ no activation ever leaves its device. A matrix is stored in shards, and gathered
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 DATA, FSDP = AXES = "data", "fsdp"
 ROWS, WHOLE = PartitionSpec(AXES), PartitionSpec()
+
+
+def mesh_of(devices: Sequence[Any], data: int, fsdp: int) -> Mesh:
+    """Over the first of the devices. What lies outside the `shard_map`, the optimizer, is left to XLA to split."""
+    return Mesh(np.reshape(devices[: data * fsdp], (data, fsdp)), AXES, (AxisType.Auto, AxisType.Auto))
 
 
 def specs[Tree](tree: Tree, mesh: Mesh) -> Tree:

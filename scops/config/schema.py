@@ -183,7 +183,7 @@ class MeshConfig:
 
     def __post_init__(self) -> None:
         for name in ("data", "fsdp"):
-            _Checks(self, "mesh.").require(name, getattr(self, name) in (-1, 1), "1 or -1: a run uses one device")
+            _Checks(self, "mesh.").require(name, (size := getattr(self, name)) > 0 or size == -1, "-1 or more than 0")
 
 
 @dataclass(frozen=True, kw_only=True)

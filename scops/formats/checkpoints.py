@@ -77,6 +77,9 @@ class CheckpointStore:
         found = (Checkpoint(path) for path in self.path.glob("*") if path.name.isdecimal() and path.is_dir())
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / str(step))
+
     def latest(self, *, weights_only: bool = False) -> Checkpoint | None:
         """The newest sound checkpoint. Newer, damaged ones are reported and set aside."""
         for checkpoint in reversed(self.all()):
@@ -90,12 +93,17 @@ class CheckpointStore:
         return None
 
     def start_saving(self, step: int, trees: Mapping[str, Any], progress: Mapping[str, int]) -> Callable[[], None]:
-        """Copy the trees off the device. The returned function, safe on any thread, finishes the checkpoint."""
+        """Copy the trees off the device. The returned function, safe on any thread, finishes the checkpoint.
+
+        Of several processes each writes its own shards, and the first seals the whole.
+        """
         partial = self.path.absolute() / f"{step}{PARTIAL}"
         writing = _orbax().save_checkpointables_async(partial, dict(trees))
 
         def finish() -> None:
             writing.result()
+            if jax.process_index():
+                return
             (partial / PROGRESS).write_text(json.dumps(progress))
             (partial / CHECKSUMS).write_text(json.dumps(checksums(partial), indent=1))
             flush([*partial.rglob("*"), partial])

@@ -1,11 +1,13 @@
 """Any kind of MODEL, told by its content."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 
 import jax
 from flax.traverse_util import flatten_dict
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pallas_ops import QuantizedWeight
@@ -30,26 +32,28 @@ def load_model(
     dtype: DTypeLike | None = None,
     adapter: str | Path | None = None,
     quantize: str | None = None,
+    mesh: Mesh | None = None,
 ) -> LoadedModel:
     """Load a run folder, a Hugging Face folder, a hub id, a GGUF file or `hub-id:file.gguf` to the default device.
 
     Dense matrices are cast to `dtype` (None keeps them as stored), and norms and biases to float32. Quantized
-    matrices stay packed. `quantize` names a mix of types, such as q4_k_m, for a dense model.
+    matrices stay packed. `quantize` names a mix of types, such as q4_k_m, for a dense model. With a training
+    `mesh`, each matrix goes straight to its shards.
     """
     path = _locate_model(source)
     if is_run(path):
-        model = load_run(path, load_model, dtype=None if quantize else dtype)
+        model = load_run(path, load_model) if quantize else load_run(path, load_model, dtype=dtype, mesh=mesh)
     else:
         stored, tokenizer = _open(path)
         # The quantizer reads the file itself, so that the dense model is never whole on the device.
-        params, fingerprint = stored.load(dtype, on_host=bool(quantize))
+        params, fingerprint = stored.load(dtype, mesh, on_host=bool(quantize))
         model = LoadedModel(stored.config, params, tokenizer, canonical(source), fingerprint)
 
     if quantize:
         if any(isinstance(value, QuantizedWeight) for value in flatten_dict(model.params).values()):
             logger.warning("%s is quantized already: its packed matrices stay as they are.", source)
-        params = quantize_params(model.params, model.config, quantize)
-        model = dataclasses.replace(model, params=place(params, dtype))
+        params = quantize_params(model.params, model.config, quantize, functools.partial(place, dtype=dtype, mesh=mesh))
+        model = dataclasses.replace(model, params=params)
     if adapter:
         if model.lora:
             raise UserError(f"{source} has an adapter already; export it merged before adding another")

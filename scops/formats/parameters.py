@@ -15,9 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from model import ModelConfig
+from model.sharding import distribute
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
 
@@ -104,7 +106,9 @@ class StoredModel(NamedTuple):
     tensors: dict[ParamPath, StoredTensor]
     reorder: Callable[[np.ndarray, ParamPath], np.ndarray] = lambda rows, path: rows  # into the model's order
 
-    def load(self, dtype: DTypeLike | None, *, on_host: bool = False) -> tuple[dict[str, Any], str]:
+    def load(
+        self, dtype: DTypeLike | None, mesh: Mesh | None = None, *, on_host: bool = False
+    ) -> tuple[dict[str, Any], str]:
         """The parameters, and their fingerprint. With `on_host`, floats stay views of the file."""
         kinds = Counter(tensor.kind for tensor in self.tensors.values())
         if unpacked := [f"{n} {kind}" for kind, n in kinds.items() if kind not in (*FLOATS, *QuantizedWeight.KINDS)]:
@@ -119,7 +123,8 @@ class StoredModel(NamedTuple):
                     value: Any = QuantizedWeight.from_ggml(data, kind, shape)
                 else:
                     value = StoredTensor(data, kind, shape).dense()
-                    value = value if on_host else _place_dense(value, dtype)
+                if not (on_host and isinstance(value, np.ndarray)):
+                    value = place(value, dtype, mesh)
             return jax.block_until_ready(value), checksum  # Waiting bounds the copies in flight.
 
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
@@ -133,20 +138,24 @@ class StoredModel(NamedTuple):
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
-def place(params: dict[str, Any], dtype: DTypeLike | None) -> dict[str, Any]:
-    """Move dense parameters to the default device: matrices in `dtype`, norms and biases in float32."""
-    return jax.tree.map(
-        lambda value: value if isinstance(value, QuantizedWeight) else _place_dense(value, dtype),
-        params,
-        is_leaf=lambda value: isinstance(value, QuantizedWeight),
-    )
+def place[Tree](params: Tree, dtype: DTypeLike | None, mesh: Mesh | None = None) -> Tree:
+    """Move parameters to the default device, or over a mesh: dense matrices in `dtype`, norms and biases in float32."""
+
+    def one(value: Any) -> Any:
+        if isinstance(value, QuantizedWeight):
+            return distribute(value, mesh) if mesh else value
+        return _place_dense(value, dtype, mesh)
+
+    return jax.tree.map(one, params, is_leaf=lambda value: isinstance(value, QuantizedWeight))
 
 
-def _place_dense(values: np.ndarray | jax.Array, dtype: DTypeLike | None) -> jax.Array:
+def _place_dense(values: np.ndarray | jax.Array, dtype: DTypeLike | None, mesh: Mesh | None) -> jax.Array:
     if values.ndim == 1:
         dtype = jnp.float32
     elif dtype is None:
         dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+    if mesh:
+        return distribute(values, mesh, dtype)
     if values.ndim == 1 or jax.device_put(np.int32(0)).device.platform == "cpu":
         # `astype` always copies. On a CPU an array may otherwise share the pages of a file that can change.
         return jax.device_put(values.astype(dtype))

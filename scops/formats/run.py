@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from model import LoraConfig, ModelConfig, RopeScaling
@@ -77,15 +78,17 @@ def is_run(folder: Path) -> bool:
         return FORMAT_KEY.encode() in file.read(4096)
 
 
-def load_run(folder: Path, load_model: Callable[..., LoadedModel], *, dtype: DTypeLike | None = None) -> LoadedModel:
+def load_run(
+    folder: Path, load_model: Callable[..., LoadedModel], *, dtype: DTypeLike | None = None, mesh: Mesh | None = None
+) -> LoadedModel:
     """The newest sound checkpoint as a model; for a LoRA run, its adapter over its base."""
     record, checkpoint = RunRecord.read(folder), _newest(folder)
     tokenizer, source, stored = run_tokenizer(folder), str(folder.resolve()), checkpoint.host_weights()
     if record.lora and record.base:
-        base = _find_base(folder, record.base, functools.partial(load_model, dtype=dtype))
+        base = _find_base(folder, record.base, functools.partial(load_model, dtype=dtype, mesh=mesh))
         params, adapter = base.params, jax.device_put(stored["lora"])
         return LoadedModel(record.model, params, tokenizer, source, checkpoint.fingerprint, record.lora, adapter)
-    return LoadedModel(record.model, place(stored["params"], dtype), tokenizer, source, checkpoint.fingerprint)
+    return LoadedModel(record.model, place(stored["params"], dtype, mesh), tokenizer, source, checkpoint.fingerprint)
 
 
 def run_adapter(folder: Path) -> tuple[LoraConfig, dict[str, Any]]:

@@ -10,11 +10,13 @@ import logging
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from pallas_ops import QuantizedWeight
 from scops.data import Dataset
 from scops.formats import LoadedModel
 from scops.text import Tokenizer
+from scops.training.placement import everywhere
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +26,15 @@ TWINS, NEARNESS = 3, 0.06
 SAMPLED_ROWS = 8
 
 
-def warn_of_untrained_chat_tokens(base: LoadedModel, tokenizer: Tokenizer, data: Dataset) -> None:
+def warn_of_untrained_chat_tokens(
+    base: LoadedModel, tokenizer: Tokenizer, data: Dataset, mesh: Mesh | None = None
+) -> None:
     sample, added = data.batch(0, SAMPLED_ROWS), tokenizer.backend.get_added_tokens_decoder()
     taught = sorted(added.keys() & set(sample.targets[sample.mask].tolist()))
     if not taught:
         return
     head = base.params["embed_tokens" if base.config.tied_embeddings else "lm_head"]["weight"]
-    distances = np.sort(_distances(head, jnp.array(taught)), axis=0)
+    distances = np.sort(everywhere(_distances(head, jnp.array(taught)), mesh), axis=0)
     has_twins = distances[TWINS] <= NEARNESS * np.median(distances, axis=0)
     if untrained := [added[token].content for token in np.compress(has_twins, taught).tolist()]:
         logger.warning(

@@ -1,6 +1,7 @@
 """Finding where a step went non-finite."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -25,11 +26,15 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
             layers.append("/".join(path) or "the loss")
         return output
 
-    @jax.jit
-    def forward(variables: Variables, part: Batch) -> dict[int, jax.Array]:
+    def count_faults(index: jax.Array, variables: Variables, rows: Batch) -> dict[int, jax.Array]:
+        part = jax.tree.map(itemgetter(index), step.parts(rows))
         with nn.intercept_methods(watch):
             _, sown = step.model.apply(variables, *part, method="loss", mutable="finite")
-        return {int(path[-1]): flag for path, (flag,) in flatten_dict(sown).items()}
+        return {int(path[-1]): jnp.int32(~flag) for path, (flag,) in flatten_dict(sown).items()}
+
+    @jax.jit
+    def forward(index: jax.Array, variables: Variables, batch: Batch) -> dict[int, jax.Array]:
+        return step.over_devices(partial(count_faults, index), variables, batch)
 
     @jax.jit
     def backward(weights: Variables, frozen: Variables, batch: Batch) -> Variables:
@@ -37,10 +42,9 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
         return jax.tree.map(lambda grad: jnp.isfinite(jnp.square(grad).sum()), grads)
 
     with quiet():
-        for first_row in range(step.accumulation):
-            part = jax.tree.map(itemgetter(slice(first_row, None, step.accumulation)), batch)
-            for index, is_finite in sorted(jax.device_get(forward(weights | frozen, part)).items()):
-                if not is_finite:
+        for part in range(step.accumulation):
+            for index, faults in sorted(jax.device_get(forward(part, weights | frozen, batch)).items()):
+                if faults:
                     return f"the output of {layers[index]}"
         flags = flatten_dict(jax.device_get(backward(weights, frozen, batch)))
     broken = {"/".join(path[:-1]) for path, is_finite in flags.items() if not is_finite}

@@ -70,6 +70,11 @@ class RunFolder:
                     shutil.rmtree(self.path)
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A forked worker may still hold the file open.
 
+    def require_shared(self) -> None:
+        """Called once the first process has claimed it."""
+        if not (self.path / LOCK).exists():
+            raise UserError(f"{self.path} must be on a file system that all the processes share")
+
     def require_same_run(self, job: Job) -> None:
         if not self.has_progress:
             return

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from model import ModelConfig, Transformer
@@ -23,7 +24,7 @@ from scops.formats.run import Base, RunRecord
 from scops.text import Tokenizer
 from scops.training.chat_tokens import warn_of_untrained_chat_tokens
 from scops.training.optimizer import Optimizer, choose_optimizer
-from scops.training.placement import placed
+from scops.training.placement import by_rows, make_mesh, own_rows, placed
 from scops.training.step import Loss, Step, TrainState, Variables, cross_entropy
 
 logger = logging.getLogger(__name__)
@@ -43,23 +44,29 @@ class Job:
     frozen: Variables
     inherited: Variables  # the source's weights that will train; empty when they start at random
 
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.step.mesh
+
     @cached_property
     def state_shapes(self) -> TrainState:
-        return placed(jax.eval_shape(self._initial_state, self.inherited, jnp.uint32(0)))
+        return placed(jax.eval_shape(self._initial_state, self.inherited, jnp.uint32(0)), self.mesh)
 
     @cached_property
     def batch_shapes(self) -> Batch:
-        return placed(self.batch(1))
+        shape, sharding = (self.config.train.batch_size, self.config.data.seq_len), by_rows(self.mesh)
+        return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(shape, rows.dtype, sharding=sharding), self.batch(1))
 
     def initial_state(self) -> TrainState:
-        """Made on the device, where it will stay. This uses up `inherited`."""
+        """Made on the devices, each shard where it will stay. This uses up `inherited`."""
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         create = jax.jit(self._initial_state, donate_argnums=0, out_shardings=shardings)
         return create(self.inherited, jnp.uint32(self.config.seed))
 
     def batch(self, step: int) -> Batch:
-        """The rows of a step. Steps count from 1."""
-        return self.train.batch(step - 1, self.config.train.batch_size)
+        """This process's rows of a step. Steps count from 1."""
+        size = self.config.train.batch_size
+        return self.train.batch(step - 1, size, own_rows(size, self.mesh))
 
     def _initial_state(self, inherited: Variables, seed: jax.Array) -> TrainState:
         collection = "lora" if self.config.lora else "params"
@@ -71,15 +78,15 @@ def prepare(
     config: Config, own_tokenizer: Tokenizer | None = None, optimizer: Optimizer | None = None, loss: Loss | None = None
 ) -> Job:
     """`own_tokenizer` is the one that a resumed run saved, which spares training it again."""
-    dtype = resolve_dtype(config.train.dtype)
-    source = _load_source(config, dtype)
+    dtype, mesh = resolve_dtype(config.train.dtype), make_mesh(config)
+    source = _load_source(config, dtype, mesh)
     tokenizer = _choose_tokenizer(config, source, own_tokenizer)
     shape = _model_shape(config, source, tokenizer)
     train, valid = open_dataset(config.data, tokenizer, seed=config.seed)
     if train.chat:
         tokenizer = tokenizer.for_chat()
     if train.chat and source and config.lora:
-        warn_of_untrained_chat_tokens(source, tokenizer, train)
+        warn_of_untrained_chat_tokens(source, tokenizer, train, mesh)
 
     steps = config.train.steps or DEFAULT_STEPS
     if config.train.epochs:
@@ -88,13 +95,14 @@ def prepare(
         logger.warning("The run ends after %d steps, before optimizer.warmup_steps brings it to optimizer.lr.", steps)
     model = Transformer(shape, dtype, config.model.kernels, config.lora)
     update, schedule = choose_optimizer(config.optimizer, steps, optimizer)
-    step = Step(model, update, schedule, config.optimizer.clip_norm, config.train.accumulation, loss or cross_entropy)
+    clip_norm, accumulation = config.optimizer.clip_norm, config.train.accumulation
+    step = Step(model, update, schedule, clip_norm, accumulation, loss or cross_entropy, mesh)
 
     base = _base(config, source) if source else None
     order = config.seed, config.train.batch_size, config.data.seq_len
     method = config.optimizer.name, "your own" if loss else RunRecord.loss
     record = RunRecord(shape, config.lora, base, train.fingerprint, *order, *method)
-    job = Job(config, record, tokenizer, train, valid, steps, step, *_split_source(config, source))
+    job = Job(config, record, tokenizer, train, valid, steps, step, *_split_source(config, source, mesh))
     return replace(job, record=replace(record, optimizer=_own_optimizer_name(job))) if optimizer else job
 
 
@@ -105,11 +113,11 @@ def _own_optimizer_name(job: Job) -> str:
     return f"your own ({zlib.crc32(repr(layout).encode()):08x})"
 
 
-def _load_source(config: Config, dtype: DTypeLike) -> LoadedModel | None:
+def _load_source(config: Config, dtype: DTypeLike, mesh: Mesh | None) -> LoadedModel | None:
     if config.model.source is None:
         return None
     source = load_model(
-        config.model.source, dtype=dtype if config.lora else jnp.float32, quantize=config.model.quantize
+        config.model.source, dtype=dtype if config.lora else jnp.float32, quantize=config.model.quantize, mesh=mesh
     )
     if source.lora and source.lora != config.lora:
         raise UserError(
@@ -140,7 +148,7 @@ def _model_shape(config: Config, source: LoadedModel | None, tokenizer: Tokenize
     return shape
 
 
-def _split_source(config: Config, source: LoadedModel | None) -> tuple[Variables, Variables]:
+def _split_source(config: Config, source: LoadedModel | None, mesh: Mesh | None) -> tuple[Variables, Variables]:
     """The source's variables that stay frozen, and those that train."""
     if source is None:
         return {}, {}
@@ -150,9 +158,13 @@ def _split_source(config: Config, source: LoadedModel | None) -> tuple[Variables
     def is_packed(weight: Any) -> bool:
         return isinstance(weight, QuantizedWeight)
 
+    def unpack(weight: QuantizedWeight) -> jax.Array:
+        dense = placed(jax.ShapeDtypeStruct(weight.shape, jnp.float32), mesh)
+        return jax.jit(QuantizedWeight.dequantize, out_shardings=dense.sharding)(weight)
+
     if any(map(is_packed, jax.tree.leaves(source.params, is_packed))):
         logger.warning("Training every weight unpacks %s to float32; with lora it would stay packed.", source.source)
-    dense = jax.tree.map(lambda w: w.dequantize(jnp.float32) if is_packed(w) else w, source.params, is_leaf=is_packed)
+    dense = jax.tree.map(lambda w: unpack(w) if is_packed(w) else w, source.params, is_leaf=is_packed)
     return {}, {"params": dense}
 
 

@@ -9,23 +9,26 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from model import Transformer
 from scops.config import Config
 from scops.data import Batch
 from scops.errors import UserError
 from scops.text import Tokenizer
+from scops.training import cluster
 from scops.training.diagnosis import first_non_finite
 from scops.training.folder import RunFolder
 from scops.training.job import Job, prepare
 from scops.training.memory import CompiledStep, compile_step, compiler_options, explaining_exhaustion, require_room
 from scops.training.optimizer import Optimizer
-from scops.training.placement import device, send
+from scops.training.placement import everywhere, own_rows, send, tell
 from scops.training.preview import summary
 from scops.training.progress import Line, Speedometer, peak_memory, showing_progress
 from scops.training.saving import Saver, last_good, require_disk_space, restore
@@ -34,6 +37,7 @@ from scops.training.step import Loss, Metrics, TrainState, Variables, cross_entr
 logger = logging.getLogger(__name__)
 
 PATIENCE = 10  # non-finite steps in a row that end a run
+SHARED_SETTINGS = "out", "train", "optimizer", "checkpoint", "mesh"  # A run's record stands for the other sections.
 
 
 class Snapshot(NamedTuple):
@@ -60,39 +64,51 @@ def train(
 
     On SIGTERM or Ctrl-C it saves, then raises `SystemExit` with the status that the signal would have given.
     """
+    cluster.join()
     folder = RunFolder(Path(config.out).expanduser())
-    with folder.claimed():
+    with contextlib.ExitStack() as held:
+        cluster.on_first(lambda: held.enter_context(folder.claimed()))
+        cluster.together(folder.require_shared)
+        cluster.require_agreement({name: getattr(config, name) for name in SHARED_SETTINGS})
         with explaining_exhaustion():
-            job = prepare(config, folder.saved_tokenizer(), optimizer, loss)
-        folder.require_same_run(job)
-        checkpoint = folder.checkpoints.latest()
-        start = checkpoint.step if checkpoint else 0
-        if start > job.steps:
-            raise UserError(f"{folder.path} is at step {start}, past the {job.steps} asked for; choose another out=")
-        folder.checkpoints.prune(config.checkpoint.keep)
+            job = cluster.together(lambda: prepare(config, folder.saved_tokenizer(), optimizer, loss))
+        cluster.require_agreement({"the model or the data": job.record, "the tokenizer": job.tokenizer.fingerprint})
+        start = cluster.on_first(lambda: _find_start(job, folder))
         if start == job.steps:
-            folder.begin(job, start)
+            cluster.on_first(lambda: folder.begin(job, start))
             logger.info("%s has finished its %d steps. To go on, raise train.steps.", folder.path, start)
             return folder.path
 
-        require_disk_space(job, folder, start)
-        if jax.device_count() > 1:
-            logger.warning("Training on %s alone, of %d devices.", device(), jax.device_count())
         with explaining_exhaustion(job):
             compiled = compile_step(job)
-        require_room(job, compiled.need)
+        cluster.together(lambda: require_room(job, compiled.need))
+        cluster.require_agreement({"the train.remat that fits": compiled.step.model.remat})
         logger.info("%s", summary(job, compiled))
         if config.train.sample_prompts and not (job.valid and config.train.valid_batches):
             logger.warning("This run never validates, so train.sample_prompts gives no samples.")
         if folder.has_progress:
             logger.info("%s", f"Resuming from step {start}." if start else "No checkpoint is sound: starting again.")
-        folder.begin(job, start)
+        cluster.on_first(lambda: folder.begin(job, start))
         with explaining_exhaustion(job, compiled.need):
+            checkpoint = folder.checkpoints.at(start) if start else None
             state = restore(job, checkpoint) if checkpoint else job.initial_state()
             tokens = checkpoint.progress["tokens"] if checkpoint else 0
             _Loop(job, compiled, folder, state, tokens, on_validation).run(start)
     logger.info("Saved %s.", folder.path)
     return folder.path
+
+
+def _find_start(job: Job, folder: RunFolder) -> int:
+    """The step of the newest sound checkpoint, or 0, if the run can go on from there."""
+    folder.require_same_run(job)
+    checkpoint = folder.checkpoints.latest()
+    start = checkpoint.step if checkpoint else 0
+    if start > job.steps:
+        raise UserError(f"{folder.path} is at step {start}, past the {job.steps} asked for; choose another out=")
+    folder.checkpoints.prune(job.config.checkpoint.keep)
+    if start < job.steps:
+        require_disk_space(job, folder, start)
+    return start
 
 
 class _InFlight(NamedTuple):
@@ -101,6 +117,7 @@ class _InFlight(NamedTuple):
     step: int
     batch: Batch
     outcome: Future[tuple[Metrics, float]]
+    news: Any  # from each process: the tokens in its rows, and the signal that it has received, or 0
 
 
 def _await(metrics: Metrics) -> tuple[Metrics, float]:
@@ -122,8 +139,8 @@ class _Loop:
         self.state, self.tokens = jax.block_until_ready(state), tokens
         self.saver = Saver(folder, job.config.checkpoint.keep)
         plain = dataclasses.replace(job.step, loss=cross_entropy)  # So that runs with different losses compare.
-        self.summed_loss = jax.jit(plain.summed_loss, compiler_options=compiler_options(job))
-        self.speed = Speedometer()
+        self.total_loss = jax.jit(plain.total_loss, compiler_options=compiler_options(job))
+        self.speed, self.signal = Speedometer(), 0
 
     def run(self, start: int) -> None:
         job, last = self.job, None
@@ -135,11 +152,14 @@ class _Loop:
         ):
             for step, batch, on_device in self._batches(start):
                 self.state, metrics = self.compiled.run(self.state, job.frozen, on_device)
-                before, last = last, _InFlight(step, batch, watcher.submit(_await, metrics))
+                news = tell([_count_tokens(batch), max(signals, default=0)], job.mesh)
+                before, last = last, _InFlight(step, on_device, watcher.submit(_await, metrics), news)
                 if before:  # Only now wait for the step before: the device has this one to go on with.
                     self._report(before, show)
 
-                stopping = bool(signals)
+                if signals and jax.process_count() == 1:  # Several must stop at one step, so they go by the news.
+                    self.signal = signals[0]
+                stopping = bool(self.signal)
                 saving = stopping or self._is_due(step, job.config.checkpoint.every)
                 if saving or self._validates(step):
                     self._report(last, show)
@@ -151,21 +171,31 @@ class _Loop:
                 if stopping:
                     break
                 if self.on_validation and self._validates(step):  # After the save: it may well raise.
-                    variables = self.state.weights | job.frozen
                     with self.speed.paused():
-                        self.on_validation(Snapshot(step, job.step.model, variables, job.tokenizer, job.train.chat))
+                        self._observe(step, self.on_validation)
+            cluster.together(self.saver.wait)
         if step < job.steps:
             logger.warning("Stopped at step %d, and saved. The same command resumes.", step)
-            raise SystemExit(128 + signals[0])
+            raise SystemExit(128 + self.signal)
 
     def _batches(self, start: int) -> Iterator[tuple[int, Batch, Batch]]:
         """Each is already on its way to the device while the one before it is used."""
-        made = ((step, batch := self.job.batch(step), send(batch)) for step in range(start + 1, self.job.steps + 2))
+        job = self.job
+        made = ((step, batch := job.batch(step), send(batch, job.mesh)) for step in range(start + 1, job.steps + 2))
         return (current for current, _ in itertools.pairwise(made))
+
+    def _observe(self, step: int, observer: Observer) -> None:
+        """The observer runs in the first process, on a whole model on one device."""
+        job, variables = self.job, self.state.weights | self.job.frozen
+        if job.mesh:
+            variables = jax.tree.map(lambda leaf: everywhere(leaf, job.mesh).addressable_data(0), variables)
+        if cluster.is_first():
+            observer(Snapshot(step, job.step.model, variables, job.tokenizer, job.train.chat))
 
     def _report(self, done: _InFlight, show: Callable[[int, Line | None], None]) -> None:
         step, batch, (metrics, ended) = done.step, done.batch, done.outcome.result()
-        tokens = batch.tokens.size if batch.segment_ids is None else int((batch.segment_ids >= 0).sum())
+        counts, signals = np.asarray(done.news).T.tolist()
+        tokens, self.signal = sum(counts), self.signal or max(signals)
         self.tokens += tokens
         self.speed.count(tokens)
         self.saver.poll()
@@ -181,7 +211,8 @@ class _Loop:
                 with self.speed.paused():
                     line["valid_loss"] = self._valid_loss()
             try:
-                self.folder.log(line)
+                if cluster.is_first():
+                    self.folder.log(line)
             except OSError as error:
                 self.saver.wait()
                 raise UserError(f"Logging step {step} failed: {error}\n{last_good(self.folder)}") from None
@@ -206,9 +237,10 @@ class _Loop:
         job, total, targets = self.job, jnp.float32(0), 0
         assert job.valid is not None
         settings = job.config.train
-        parts = job.valid.batches(settings.batch_size // settings.accumulation)
-        for part in itertools.islice(parts, settings.valid_batches * settings.accumulation):
-            total += self.summed_loss(self.state.weights, job.frozen, send(part))
+        size = settings.batch_size // settings.accumulation
+        for part in itertools.islice(job.valid.batches(size), settings.valid_batches * settings.accumulation):
+            rows = jax.tree.map(itemgetter(own_rows(size, job.mesh)), part)
+            total += self.total_loss(self.state.weights, job.frozen, send(rows, job.mesh))
             targets += int(part.mask.sum())
         if not jnp.isfinite(total):
             logger.warning("The validation loss is not finite.")
@@ -220,6 +252,10 @@ class _Loop:
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.job.steps
+
+
+def _count_tokens(batch: Batch) -> int:
+    return batch.tokens.size if batch.segment_ids is None else int((batch.segment_ids >= 0).sum())
 
 
 @contextlib.contextmanager

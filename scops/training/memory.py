@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 
+from model.sharding import FSDP
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import quiet, repeatable
 from scops.errors import UserError
 from scops.training.job import Job
-from scops.training.placement import device, nbytes, placed
+from scops.training.placement import device, device_bytes, nbytes, placed, whole
 from scops.training.step import Step
 
 logger = logging.getLogger(__name__)
@@ -28,13 +29,13 @@ FEW_LAYERS = 4  # Up to here, a compile costs too little to be worth foreseeing.
 class CompiledStep:
     step: Step
     run: jax.stages.Compiled
-    need: int  # bytes on the device while it runs, its arguments included
+    need: int  # bytes on each device while it runs, its arguments included
 
 
 def compile_step(job: Job) -> CompiledStep:
     """At the level of recomputation that was asked for; for `auto`, at the first that fits, or else the last."""
     *lighter, last = REMAT_LEVELS if job.config.train.remat == "auto" else [job.config.train.remat]
-    budget, resident = HEADROOM * room(), nbytes((job.state_shapes, job.frozen))
+    budget, resident = HEADROOM * room(), _resident(job)
     for level in lighter:
         if resident + _least_saved(job, level) > budget:
             continue
@@ -54,15 +55,17 @@ def require_room(job: Job, need: int) -> None:
 
 def shortage(job: Job, need: int) -> str:
     """The need, the room, and what to change."""
-    config, resident = job.config, nbytes((job.state_shapes, job.frozen))
+    config, resident = job.config, _resident(job)
     train, remedies = config.train, []
     if resident < room():
-        if train.accumulation < train.batch_size:
-            finer = next(n for n in range(train.accumulation + 1, train.batch_size + 1) if train.batch_size % n == 0)
+        if train.accumulation < (rows := _device_rows(job)):
+            finer = next(n for n in range(train.accumulation + 1, rows + 1) if rows % n == 0)
             remedies.append(f"train.accumulation={finer} or more, which gives the same result")
         if train.remat not in ("auto", REMAT_LEVELS[-1]):
             remedies.append("train.remat=auto")
         remedies.append("a shorter data.seq_len")
+    if (job.mesh.shape[FSDP] if job.mesh else 1) < jax.device_count():
+        remedies.append("a larger mesh.fsdp, to split the weights over more devices")
     if config.lora is None:
         remedies.append("lora={}, to train only an adapter" if config.model.source else "a smaller model")
     else:
@@ -83,7 +86,7 @@ def explaining_exhaustion(job: Job | None = None, need: int = 0) -> Iterator[Non
         if not _is_out_of_memory(error):
             raise
         advice = (
-            shortage(job, need or nbytes((job.state_shapes, job.frozen)))
+            shortage(job, need or _resident(job))
             if job
             else f"Out of memory: the model alone does not fit in the {in_units(room())} that this process has on the "
             f"{device().device_kind}. Try lora={{}} with model.quantize=q4_k_m, or a smaller model."
@@ -109,9 +112,10 @@ def in_units(size: float) -> str:
 def _compile(job: Job, level: str) -> CompiledStep:
     step = dataclasses.replace(job.step, model=job.step.model.clone(remat=level))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, job.state_shapes)
-    jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=(shardings, None))
+    jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=(shardings, whole(job.mesh)))
     with repeatable(job.config.train.deterministic):
-        run = jitted.lower(job.state_shapes, placed(job.frozen), job.batch_shapes).compile(compiler_options(job))
+        lowered = jitted.lower(job.state_shapes, placed(job.frozen, job.mesh), job.batch_shapes)
+        run = lowered.compile(compiler_options(job))
     sizes: Any = run.memory_analysis()
     outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return CompiledStep(step, run, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + outputs)
@@ -126,7 +130,7 @@ def _least_saved(job: Job, level: str) -> float:
     model = job.step.model
     if model.config.layers <= FEW_LAYERS:
         return 0
-    rows = job.config.train.batch_size // job.step.accumulation
+    rows = _device_rows(job) // job.step.accumulation
     part = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), job.batch_shapes)
 
     def saved(layers: int) -> int:
@@ -142,6 +146,14 @@ def _least_saved(job: Job, level: str) -> float:
 
     # XLA recomputes cheap elementwise residuals inside its fusions, so it keeps only a part of those that JAX names.
     return (saved(2) - saved(1)) * model.config.layers / 3
+
+
+def _resident(job: Job) -> int:
+    return device_bytes((job.state_shapes, placed(job.frozen, job.mesh)))
+
+
+def _device_rows(job: Job) -> int:
+    return job.config.train.batch_size // (job.mesh.size if job.mesh else 1)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -9,18 +9,20 @@ from rich.text import Text
 
 from scops.config import Config
 from scops.data import Dataset
+from scops.training import cluster
 from scops.training.folder import RunFolder
 from scops.training.job import Job, prepare
 from scops.training.memory import CompiledStep, compile_step, explaining_exhaustion, in_units, require_room, room
-from scops.training.placement import device, nbytes
+from scops.training.placement import device, device_bytes
 
 EXAMPLE_CHARACTERS = 4000
 
 
 def dry_run(config: Config) -> None:
     """Print an example, the data's counts and the step's memory. The run folder is read, but never written."""
+    cluster.join()
     console, folder = (
-        Console(soft_wrap=True, markup=False, highlight=False, emoji=False),
+        Console(soft_wrap=True, markup=False, highlight=False, emoji=False, quiet=not cluster.is_first()),
         RunFolder(Path(config.out).expanduser()),
     )
     folder.require_free_or_run()
@@ -40,14 +42,17 @@ def summary(job: Job, compiled: CompiledStep) -> str:
     config, state, model = job.config, job.state_shapes, compiled.step.model
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
     epochs = job.steps * config.train.batch_size / job.train.rows
-    parts = {"trained weights": nbytes(state.weights), "frozen weights": nbytes(job.frozen)}
-    parts["optimizer"] = nbytes(state.moments)
+    parts = {"trained weights": device_bytes(state.weights), "frozen weights": device_bytes(job.frozen)}
+    parts["optimizer"] = device_bytes(state.moments)
     parts["gradients and activations"] = max(compiled.need - sum(parts.values()), 0)
+    where = f"the {device().device_kind}"
+    if job.mesh:
+        where = f"each of {' x '.join(f'{n} {axis}' for axis, n in job.mesh.shape.items())} devices"
     return (
         f"Training {parameters:,} parameters in {jnp.dtype(model.dtype)}: {job.steps:,} steps of "
         f"{config.train.batch_size} rows of {config.data.seq_len} tokens, {epochs:,.2f} epochs.\n"
-        f"Memory with remat {model.remat}: {in_units(compiled.need)} of {in_units(room())} on the "
-        f"{device().device_kind} ({', '.join(f'{name} {in_units(size)}' for name, size in parts.items() if size)})."
+        f"Memory with remat {model.remat}: {in_units(compiled.need)} of {in_units(room())} on "
+        f"{where} ({', '.join(f'{name} {in_units(size)}' for name, size in parts.items() if size)})."
     )
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from scops.training import cluster
 from scops.training.job import Job
 from scops.training.memory import in_units
 from scops.training.placement import device
@@ -54,7 +55,7 @@ def peak_memory() -> int:
 @contextlib.contextmanager
 def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | None], None]]:
     """Yields a function to call with each finished step, and its line of metrics if it has one."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=not cluster.is_first())
     columns = TextColumn("{task.completed}/{task.total}"), BarColumn(bar_width=None), TextColumn("{task.description}")
     with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4) as bar:
         task = bar.add_task("", total=job.steps, completed=start)
@@ -72,6 +73,6 @@ def _describe(job: Job, line: Line) -> str:
     rate, model = line["tokens_per_second"], job.step.model
     tflops = rate * model.config.flops_per_token(job.config.data.seq_len, frozen=bool(model.lora)) / 1e12
     peak = next((peak for name, peak in PEAK_TFLOPS.items() if name in device().device_kind), None)
-    usage = f"{tflops / peak:.0%} MFU" if peak else f"{tflops:.3g} TFLOP/s"
+    usage = f"{tflops / peak / (job.mesh.size if job.mesh else 1):.0%} MFU" if peak else f"{tflops:.3g} TFLOP/s"
     left = datetime.timedelta(seconds=math.ceil((job.steps - line["step"]) * line["tokens"] / line["step"] / rate))
     return f"loss {line['loss']:.4f}  {rate:,.0f} tok/s  {usage}  {in_units(line['peak_memory_bytes'])}  {left} left"

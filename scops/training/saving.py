@@ -12,6 +12,7 @@ import jax
 from scops.errors import UserError
 from scops.formats.checkpoints import Checkpoint, flush
 from scops.formats.run import METRICS
+from scops.training import cluster
 from scops.training.folder import RunFolder
 from scops.training.job import Job
 from scops.training.memory import in_units
@@ -53,14 +54,18 @@ class Saver:
         with self._explaining_failure(step):
             flush([self._folder.path / METRICS])  # No step that a checkpoint covers is ever logged again.
             finish()
-        self._store.prune(self._keep)
+        self._prune()
+
+    def _prune(self) -> None:
+        if cluster.is_first():
+            self._store.prune(self._keep)
 
     @contextlib.contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # tensorstore reports a full disk as a ValueError, orbax as a RuntimeError.
-            self._store.prune(self._keep)
+            self._prune()
             raise UserError(f"Saving step {step} failed: {str(error)[:300]}\n{last_good(self._folder)}") from error
 
 

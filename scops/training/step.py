@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 
 from model import Transformer
+from model.sharding import WHOLE, specs, sum_over_devices
 from scops.data import Batch
 
 Variables = dict[str, Any]
@@ -76,6 +78,7 @@ class Step:
     clip_norm: float | None = None
     accumulation: int = 1
     loss: Loss = cross_entropy
+    mesh: Mesh | None = None
 
     def initial_state(self, weights: Variables) -> TrainState:
         return TrainState(weights, self.optimizer.init(weights), Health.initial())
@@ -107,17 +110,39 @@ class Step:
     ) -> tuple[jax.Array, Variables]:
         """The mean loss over the batch's targets, and `scale` times its gradient."""
         targets = jnp.maximum(batch.mask.sum(), 1)  # Of the whole step, so that no split changes a token's weight.
+        return self.over_devices(
+            lambda variables, rows: self._accumulate(variables[0], variables[1], rows, scale, targets),
+            (weights, frozen),
+            batch,
+            self.mesh and (WHOLE, specs(weights, self.mesh)),
+        )
 
+    def total_loss(self, weights: Variables, frozen: Variables, batch: Batch) -> jax.Array:
+        return self.over_devices(lambda variables, rows: self.summed_loss(variables, {}, rows), weights | frozen, batch)
+
+    def over_devices(
+        self, function: Callable[[Any, Batch], Any], variables: Any, batch: Batch, out_specs: Any = WHOLE
+    ) -> Any:
+        """`function(variables, batch)`, which must be a sum over the batch's rows, with each device doing its own."""
+        if self.mesh is None:
+            return function(variables, batch)
+        return sum_over_devices(function, self.mesh, variables, batch, out_specs)
+
+    def _accumulate(
+        self, weights: Variables, frozen: Variables, batch: Batch, scale: jax.Array | float, targets: jax.Array
+    ) -> tuple[jax.Array, Variables]:
         def share(part: Batch) -> tuple[jax.Array, Variables]:
             loss, pull_back = jax.vjp(lambda weights: self.summed_loss(weights, frozen, part), weights)
             return loss / targets, pull_back(jnp.float32(scale) / targets)[0]
 
         if self.accumulation == 1:
             return share(batch)
-        # A part takes every nth row, so a batch that is spread over devices stays spread in each part.
-        parts = jax.tree.map(lambda rows: rows.reshape(-1, self.accumulation, rows.shape[1]).swapaxes(0, 1), batch)
         zeros = (jnp.float32(0), optax.tree.zeros_like(weights))
-        return jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, parts)[0]
+        return jax.lax.scan(lambda total, part: (optax.tree.add(total, share(part)), None), zeros, self.parts(batch))[0]
+
+    def parts(self, batch: Batch) -> Batch:
+        """[accumulation, rows, length]"""
+        return jax.tree.map(lambda rows: rows.reshape(-1, self.accumulation, rows.shape[1]).swapaxes(0, 1), batch)
 
     def summed_loss(self, weights: Variables, frozen: Variables, batch: Batch) -> jax.Array:
         return jnp.asarray(self.loss(self.model, weights | frozen, batch), jnp.float32)

@@ -120,7 +120,7 @@ def test_overrides(load):
         ("train.steps=x", "the command line: train.steps must be"),
         ("train=5", "train must be made of"),
         ("seed.x=5", "seed must be a whole number, not a section"),
-        ("mesh.fsdp=2", "a run uses one device"),
+        ("mesh.fsdp=0", "must be -1 or more than 0"),
         ("model.quantize=q4_k_m", "needs a lora section"),
         ("lora.rank=4", "lora needs a model.source"),
         ("model.heads=3", "must be a multiple of model.heads"),

@@ -1,5 +1,6 @@
 """Quantize matrices to GGML's block types, on the default device."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,8 +24,10 @@ CPU_CHUNK = 2**16  # weights, few enough to stay in the cache throughout the sea
 GPU_CHUNK = 2**23
 
 
-def quantize_params(params: dict[str, Any], config: ModelConfig, mix: str) -> dict[str, Any]:
-    """Quantize each dense matrix. Those given as NumPy arrays visit the device one at a time."""
+def quantize_params(
+    params: dict[str, Any], config: ModelConfig, mix: str, place: Callable[[Any], Any] = lambda weight: weight
+) -> dict[str, Any]:
+    """Quantize each dense matrix, and `place` it. Those given as NumPy arrays visit the device one at a time."""
 
     def convert(path: tuple[str, ...], weight: Any) -> Any:
         if isinstance(weight, QuantizedWeight):
@@ -33,7 +36,7 @@ def quantize_params(params: dict[str, Any], config: ModelConfig, mix: str) -> di
             return jnp.asarray(weight)
         return QuantizedWeight.from_ggml(quantize_matrix(weight, kind, "/".join(path)), kind, weight.shape)
 
-    return unflatten_dict({path: convert(path, weight) for path, weight in flatten_dict(params).items()})
+    return unflatten_dict({path: place(convert(path, weight)) for path, weight in flatten_dict(params).items()})
 
 
 def quantize_matrix(

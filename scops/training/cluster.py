@@ -1,0 +1,98 @@
+"""Several processes that train one run. With one process, all of this comes down to a plain call."""
+
+import ipaddress
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from scops.errors import UserError
+
+ADDRESS, COUNT, INDEX = VARIABLES = "SCOPS_COORDINATOR", "SCOPS_PROCESSES", "SCOPS_PROCESS_ID"
+PARTING_SECONDS = 20  # A process that fails alone waits this long, and then takes the others down with it.
+
+
+def join() -> None:
+    """Meet the other processes, if the environment names any. It must come before JAX first touches a device."""
+    if jax.distributed.is_initialized() or not (options := launch_options(os.environ)):
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM, which the loop handles.
+    jax.distributed.initialize(**options, shutdown_timeout_seconds=PARTING_SECONDS)
+    if not is_first():
+        for name in "scops", "pallas_ops":
+            logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def launch_options(environment: Mapping[str, str]) -> dict[str, Any]:
+    """For `jax.distributed.initialize`. The method is always named, or JAX would ask cloud services where it is."""
+    if any(name in environment for name in VARIABLES):
+        address, count, index = (environment.get(name, "") for name in VARIABLES)
+        host, _, port = address.rpartition(":")
+        if not (host and all(map(str.isdecimal, (port, count, index))) and int(index) < int(count)):
+            raise UserError(
+                f"several processes need {ADDRESS}=HOST:PORT, {COUNT}=N and {INDEX} from 0 to N - 1, "
+                f"not {address!r}, {count!r} and {index!r}"
+            )
+        options = {"coordinator_address": address, "num_processes": int(count), "process_id": int(index)}
+        bind = {"coordinator_bind_address": address} if _is_loopback(host) else {}
+        return options | bind | {"cluster_detection_method": "deactivate"}
+
+    tasks = environment.get("SLURM_NTASKS", "1")
+    if "SLURM_STEP_NODELIST" not in environment or environment.get("SLURM_STEP_NUM_TASKS", tasks) == "1":
+        return {}
+    # JAX gives a node's nth task its nth GPU, which is wrong for a task that is alone or was given its own.
+    is_alone = environment.get("SLURM_STEP_NUM_NODES") == tasks
+    takes_all = is_alone or "," not in environment.get("CUDA_VISIBLE_DEVICES", ",")
+    return {"cluster_detection_method": "slurm"} | ({"local_device_ids": []} if takes_all else {})
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def together[Result](action: Callable[[], Result]) -> Result:
+    """Every process acts, and waits for the rest. What refuses one refuses them all, so that none is left waiting."""
+    try:
+        result = action()
+    except (UserError, OSError) as error:
+        _exchange(str(error))
+        raise
+    for index, complaint in enumerate(_exchange(None)):
+        if complaint is not None:
+            raise UserError(f"process {index}: {complaint}")
+    return result
+
+
+def on_first(action: Callable[[], Any]) -> Any:
+    """The first process acts for all, and all get its result, which JSON must be able to hold."""
+    return _exchange(together(lambda: action() if is_first() else None))[0]
+
+
+def require_agreement(settings: Mapping[str, object]) -> None:
+    """Processes that differ would hang, or worse, train on and on."""
+    first, *others = _exchange({name: repr(value) for name, value in settings.items()})
+    for index, other in enumerate(others, 1):
+        for name in first:
+            if other[name] != first[name]:
+                raise UserError(f"processes 0 and {index} differ in {name}:\n  {first[name]}\n  {other[name]}")
+
+
+def _exchange(value: Any) -> list[Any]:
+    """Every process's value, in their order."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = int(process_allgather(np.int32(len(text))).max())
+    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(text.ljust(longest), np.uint8))]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
