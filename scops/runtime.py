@@ -4,6 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
+# Left to itself XLA times its own matmul kernels against cuBLAS's for every shape, which makes compiling slow.
+CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
+
 
 def cache_folder() -> Path:
     """Where Scops keeps what it can make again."""
