@@ -15,7 +15,7 @@ from model import KVCache, Transformer
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
 from scops.generation.sampling import NOT_FINITE, Sampler, Sampling, next_tokens
-from scops.runtime import host_memory
+from scops.runtime import CUBLAS_ONLY, host_memory
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ def _padded(prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     return tokens, lengths
 
 
-@partial(jax.jit, static_argnames=("model", "capacity"))
+@partial(jax.jit, static_argnames=("model", "capacity"), compiler_options=CUBLAS_ONLY)
 def _prefill(model: Transformer, capacity: int, variables: Any, tokens: jax.Array, lengths: jax.Array) -> Any:
     cache = KVCache.empty(model.config, len(tokens), capacity, model.dtype)
     return model.apply(variables, tokens, lengths, cache, method="prefill")

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +13,7 @@ from model.sharding import FSDP
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import quiet, repeatable
 from scops.errors import UserError
+from scops.runtime import CUBLAS_ONLY, host_memory
 from scops.training.job import Job
 from scops.training.placement import device, device_bytes, nbytes, placed, whole
 from scops.training.step import Step
@@ -96,12 +95,7 @@ def explaining_exhaustion(job: Job | None = None, need: int = 0) -> Iterator[Non
 
 def room() -> int:
     """The bytes that this process may use on its device."""
-    if limit := (device().memory_stats() or {}).get("bytes_limit"):
-        return limit
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):  # A container may have less.
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return physical
+    return (device().memory_stats() or {}).get("bytes_limit") or host_memory()
 
 
 def in_units(size: float) -> str:
@@ -122,7 +116,7 @@ def _compile(job: Job, level: str) -> CompiledStep:
 
 
 def compiler_options(job: Job) -> dict[str, Any]:
-    return {"xla_gpu_deterministic_ops": True} if job.config.train.deterministic else {}
+    return CUBLAS_ONLY | ({"xla_gpu_deterministic_ops": True} if job.config.train.deterministic else {})
 
 
 def _least_saved(job: Job, level: str) -> float:
