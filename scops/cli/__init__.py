@@ -11,7 +11,9 @@ from scops.cli.evaluate import evaluate
 from scops.cli.export import export
 from scops.cli.infer import infer
 from scops.cli.notices import notices_on_stderr
+from scops.cli.plot import plot
 from scops.cli.profile import profile
+from scops.cli.trace import trace
 from scops.cli.train import train
 from scops.errors import UserError
 
@@ -23,6 +25,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate,
     "export": export,
     "profile": profile,
+    "trace": trace,
+    "plot": plot,
 }
 
 

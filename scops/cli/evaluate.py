@@ -7,9 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, load, tokenizer_of
-from scops.errors import UserError
-
-DEFAULT_WINDOW = 2048
 
 
 def evaluate(
@@ -17,7 +14,7 @@ def evaluate(
     file: Annotated[str, Argument(metavar="FILE", help="Text, or conversations in any form that training reads.")],
     seq_len: Annotated[
         int | None,
-        Option(min=1, metavar="N", help=f"Tokens in a window: {DEFAULT_WINDOW}, or the model's context if less."),
+        Option(min=1, metavar="N", help="Tokens in a window: 2048, or the model's context if less."),
     ] = None,
     dtype: Dtype = "auto",
     adapter: Adapter = None,
@@ -32,11 +29,9 @@ def evaluate(
 
     from scops import generation
     from scops.data import open_evaluation
+    from scops.generation.evaluation import window_length
 
-    context = loaded.config.max_length
-    if seq_len and seq_len > context:
-        raise UserError(f"--seq-len {seq_len} is longer than the model's context of {context}")
-    dataset = open_evaluation(file, tokenizer_of(loaded), seq_len=seq_len or min(context, DEFAULT_WINDOW))
+    dataset = open_evaluation(file, tokenizer_of(loaded), seq_len=window_length(seq_len, transformer))
     console = Console(stderr=True)
     batches = track(
         dataset.batches(1), "Scoring", dataset.rows, console=console, transient=True, disable=not console.is_terminal

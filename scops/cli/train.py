@@ -21,6 +21,6 @@ def train(
     from scops.config import load_config
 
     settings = load_config(config, overrides or ())
-    from scops import training
+    from scops import api, training
 
-    (training.dry_run if dry_run else training.train)(settings)
+    (training.dry_run if dry_run else api.train)(settings)

@@ -1,7 +1,7 @@
 """How well a model predicts given text."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from scops.errors import UserError
 from scops.generation.engine import bucket
 
 SHORTEST_WINDOW = 128
+DEFAULT_WINDOW = 2048
 
 
 class Score(NamedTuple):
@@ -41,6 +42,21 @@ def evaluate(model: Transformer, variables: Mapping[str, Any], batches: Iterable
     if not np.isfinite(total):
         raise UserError("the model's loss is not finite: check its weights, or, in float16, try bfloat16")
     return Score(tokens, float(total / tokens))
+
+
+def window_length(asked: int | None, model: Transformer) -> int:
+    context = model.config.max_length
+    if asked is not None and not 0 < asked <= context:
+        raise UserError(f"a window of {asked} tokens does not fit the model's context of {context}")
+    return asked or min(context, DEFAULT_WINDOW)
+
+
+def windows(ids: Sequence[int], length: int) -> Iterator[Batch]:
+    """Rows in which every token after the first is a target once."""
+    for start in range(0, len(ids) - 1, length):
+        part = np.array(ids[start : start + length + 1], np.int32)
+        row = np.pad(part, (0, length + 1 - len(part)))[None]
+        yield Batch(row[:, :-1], row[:, 1:], np.arange(length)[None] < len(part) - 1)
 
 
 def _trimmed(batch: Batch) -> Batch:

@@ -1,0 +1,136 @@
+"""The Python interface: the packages below, tied together as the commands tie them."""
+
+import logging
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from model import Transformer
+from pallas_ops.dispatch import UnsupportedError
+from scops import generation
+from scops.config import Config, TrainConfig, load_config
+from scops.data import open_evaluation
+from scops.errors import UserError
+from scops.formats import load_model, resolve_dtype
+from scops.generation import Completion, Engine, Prompt, Sampling, Score
+from scops.generation.evaluation import window_length, windows
+from scops.inspection.curves import plot
+from scops.text.tokenizer import Message, Tokenizer
+
+if TYPE_CHECKING:
+    from scops.training.loop import Snapshot
+    from scops.training.optimizer import Optimizer
+    from scops.training.step import Loss
+
+__all__ = ["Model", "load", "load_config", "plot", "train"]
+
+logger = logging.getLogger(__name__)
+
+SAMPLE_TEMPERATURE = 0.7
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A Flax module, its variables and its tokenizer."""
+
+    transformer: Transformer
+    variables: Mapping[str, Any] = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
+
+    def generate(self, prompt: str | Sequence[Message], **options: Any) -> str:
+        """Continue a text or answer a conversation. It takes the options of `complete`."""
+        return self.complete([prompt], **options)[0].text
+
+    def complete(
+        self,
+        prompts: Sequence[str | Sequence[Message]],
+        *,
+        max_tokens: int = 512,
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> list[Completion]:
+        """As one batch. Greedy, unless `sampling` gives a `temperature`, with `top_k`, `top_p`, `min_p` or `seed`."""
+        if isinstance(prompts, str) or not all(map(_is_prompt, prompts)):
+            raise UserError("generate takes a text or a list of messages, and complete takes a list of those")
+        encoded = [Prompt.of(prompt, self.tokenizer) for prompt in prompts]
+        stops = [stop] if isinstance(stop, str) else stop
+        return generation.complete(
+            self._engine, self.tokenizer, encoded, Sampling(**sampling), max_tokens=max_tokens, stops=stops
+        )
+
+    def score(self, text: str, *, seq_len: int | None = None) -> Score:
+        """The mean loss of every token after the first."""
+        batches = windows(self.tokenizer.encode(text), window_length(seq_len, self.transformer))
+        return generation.evaluate(self.transformer, self.variables, batches)
+
+    def score_file(self, path: str | Path, *, seq_len: int | None = None) -> Score:
+        """As `scops eval` does: of a text, or of the replies in conversations."""
+        data = open_evaluation(str(path), self.tokenizer, seq_len=window_length(seq_len, self.transformer))
+        return generation.evaluate(self.transformer, self.variables, data.batches(1))
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self.transformer, self.variables, self.tokenizer.vocab_size)
+
+
+def load(
+    source: str | Path,
+    *,
+    dtype: str = "auto",
+    adapter: str | Path | None = None,
+    quantize: str | None = None,
+    kernels: str = "auto",
+) -> Model:
+    """Load a run folder, a Hugging Face folder, a hub id, a GGUF file or `hub-id:file.gguf`."""
+    compute_dtype = resolve_dtype(dtype)
+    loaded = load_model(source, dtype=compute_dtype, adapter=adapter, quantize=quantize)
+    if loaded.tokenizer is None:
+        raise UserError(f"{source} has no tokenizer; scops.formats.load_model loads its weights alone")
+    return Model(loaded.transformer(compute_dtype, kernels), loaded.variables, loaded.tokenizer)
+
+
+def train(
+    config: Config,
+    *,
+    optimizer: "Optimizer | None" = None,
+    loss: "Loss | None" = None,
+    on_validation: Callable[[int, Model], object] | None = None,
+) -> Path:
+    """Train or resume a run, and return its folder.
+
+    `optimizer` is an optax optimizer, or a function that makes one from the config's schedule.
+    `loss(transformer, variables, batch)` gives the sum, not the mean, over the batch's targets.
+    `on_validation(step, model)` must not keep the model, whose variables the next step overwrites.
+    """
+    from scops import training  # It brings optax and orbax, which generation can do without.
+
+    def observe(now: "Snapshot") -> None:
+        model = Model(now.model, now.variables, now.tokenizer)
+        _log_samples(model, config.train, as_chat=now.is_chat)
+        if on_validation:
+            on_validation(now.step, model)
+
+    is_observed = on_validation or config.train.sample_prompts
+    return training.train(config, optimizer=optimizer, loss=loss, on_validation=observe if is_observed else None)
+
+
+def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
+    """The seed stays the same, so that what changes from one validation to the next is the model."""
+    given = settings.sample_prompts or []
+    for text in [given] if isinstance(given, str) else given:
+        prompt: Any = [{"role": "user", "content": text}] if as_chat else text
+        try:
+            sample = model.generate(prompt, max_tokens=settings.sample_tokens, temperature=SAMPLE_TEMPERATURE)
+        except (UserError, UnsupportedError) as error:  # No sample is worth the run.
+            logger.warning("No sample for %r: %s", textwrap.shorten(text, 60), error)
+        else:
+            shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in f"{text}⟦{sample}⟧")
+            logger.info("%s", textwrap.indent(shown, "  │ ", lambda line: True))
+
+
+def _is_prompt(prompt: object) -> bool:
+    is_chat = isinstance(prompt, Sequence) and all(isinstance(message, Mapping) for message in prompt)
+    return isinstance(prompt, str) or is_chat

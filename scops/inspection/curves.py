@@ -1,0 +1,86 @@
+"""A picture that compares runs."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from scops.errors import UserError
+from scops.formats.run import METRICS
+
+PANELS = {"loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate", "tokens_per_second": "Tokens a second"}
+FORMATS = (".png", ".svg", ".pdf")
+STYLES = ("-", "--", ":", "-.")  # for when the ten colours run out
+
+type Line = dict[str, Any]
+
+
+def plot(runs: Sequence[str | Path], out: str | Path = "curves.png", *, by_tokens: bool = False) -> Path:
+    """Draw the runs' loss, gradient norm, learning rate and throughput into a PNG, SVG or PDF file."""
+    if (out := Path(out).expanduser()).suffix.lower() not in FORMATS:
+        raise UserError(f"{out} must end in one of {', '.join(FORMATS)}")
+    if isinstance(runs, str) or not runs:
+        raise UserError("give a list of one or more runs to plot")
+    folders = list(dict.fromkeys(Path(run).expanduser().absolute() for run in runs))
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    figure = draw({os.path.relpath(folder, shared): _read(folder) for folder in folders}, by_tokens=by_tokens)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(out, dpi=130)
+    return out
+
+
+def draw(runs: dict[str, list[Line]], *, by_tokens: bool = False) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    figure, x = Figure((11, 7), layout="constrained"), "tokens" if by_tokens else "step"
+    panels = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
+    handles = []
+    for index, lines in enumerate(runs.values()):
+        colour, style = f"C{index % 10}", STYLES[index // 10 % len(STYLES)]
+        for name, panel in panels.items():
+            shown = lines[1:] or lines if name == "tokens_per_second" else lines  # The first step is a warm-up.
+            [curve] = panel.plot(*_series(shown, x, name), style, color=colour, lw=1.3, marker="." * (len(shown) < 3))
+        panels["loss"].plot(*_series(lines, x, "valid_loss"), "o", color=colour, markerfacecolor="white", ms=5)
+        handles.append(curve)
+
+    for name, panel in panels.items():
+        panel.set_title(PANELS[name] + " (circles: validation)" * (name == "loss"), loc="left")
+        panel.grid(alpha=0.25)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if any((line.get("grad_norm") or 0) > 0 for lines in runs.values() for line in lines):
+        panels["grad_norm"].set_yscale("log")
+    panels["tokens_per_second"].yaxis.set_major_formatter(EngFormatter(sep=""))
+    for name in ("lr", "tokens_per_second"):
+        panels[name].set_xlabel(x)
+        panels[name].set_ylim(0, 1.05 * panels[name].get_ylim()[1])
+    legend = figure.legend(handles, list(runs), loc="outside upper center", ncols=min(len(runs), 5), frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # A folder's name may hold dollar signs.
+    return figure
+
+
+def _series(lines: list[Line], x: str, y: str) -> tuple[list[float], list[float]]:
+    """A value that was not finite leaves a gap."""
+    having = [line for line in lines if y in line]
+    return [line[x] for line in having], [math.nan if line[y] is None else line[y] for line in having]
+
+
+def _read(folder: Path) -> list[Line]:
+    if not (folder / METRICS).is_file():
+        raise UserError(f"{folder} is not a run: it has no {METRICS}")
+    if not (lines := list(_logged(folder))):
+        raise UserError(f"{folder} has not logged a step yet")
+    return lines
+
+
+def _logged(folder: Path) -> Iterator[Line]:
+    for text in (folder / METRICS).read_bytes().splitlines():
+        with contextlib.suppress(ValueError):  # The last line may be half written.
+            if isinstance(line := json.loads(text), dict) and "step" in line:
+                yield line
