@@ -1,9 +1,10 @@
 """The run folder: its layout, and reading it as a model. docs/training.md describes the format."""
 
+import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,14 @@ def run_adapter(folder: Path) -> tuple[LoraConfig, dict[str, Any]]:
     if (lora := RunRecord.read(folder).lora) is None:
         raise UserError(f"{folder} trained every weight, so it has no adapter; pass it as the model")
     return lora, jax.device_put(_newest(folder).host_weights()["lora"])
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
+        for text in file:
+            with contextlib.suppress(ValueError):  # The last line may be half written, or torn by a kill.
+                if isinstance(line := json.loads(text), dict) and "step" in line:
+                    yield line
 
 
 def run_tokenizer(folder: Path) -> Tokenizer:
