@@ -6,6 +6,8 @@ rewrites earlier turns (Qwen3 drops their reasoning, Mistral moves the system pr
 """
 
 import logging
+from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from scops.data.shapes import Conversation, Message
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 QUESTION, ANSWER = "ScopsProbeQuestion", "ScopsProbeAnswer"
 ASKED: Message = {"role": "user", "content": QUESTION}
 END_OF_THOUGHT = "</think>"
+# For templates that write the date, so that the same data gives the same tokens on any day. It is Llama 3's default.
+TODAY = datetime(2024, 7, 26)
 
 
 class Transcript(NamedTuple):
@@ -27,7 +31,7 @@ class Transcript(NamedTuple):
 
 class Transcriber:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._render = partial(tokenizer.render_chat, now=TODAY)
         self._stops = [stop for stop in map(tokenizer.backend.id_to_token, tokenizer.stop_ids) if stop]
         self._cue = self._after_question([ASKED], add_generation_prompt=True)
         answered = self._after_question([ASKED, {"role": "assistant", "content": ANSWER}])
@@ -39,7 +43,7 @@ class Transcriber:
     def __call__(self, conversation: Conversation) -> list[Transcript]:
         transcripts: list[Transcript] = []
         for index in conversation.replies:
-            prompt = self._tokenizer.render_chat(conversation.messages[:index], add_generation_prompt=True)
+            prompt = self._render(conversation.messages[:index], add_generation_prompt=True)
             filler, reply = self._reply(conversation.messages[index])
             earlier = transcripts.pop().targets if transcripts and prompt.startswith(transcripts[-1].text) else []
             text = prompt + filler + reply
@@ -74,7 +78,7 @@ class Transcriber:
         return "", turn
 
     def _after_question(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
-        text = self._tokenizer.render_chat(messages, add_generation_prompt=add_generation_prompt)
+        text = self._render(messages, add_generation_prompt=add_generation_prompt)
         return text.partition(QUESTION)[2]
 
     def _through_stop_token(self, text: str) -> str:

@@ -45,14 +45,13 @@ def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)
 
 
 def _reply(request: str, max_growth: int) -> dict[str, str]:
     try:
-        source, variables = json.loads(request)
-        text = _compile(source).render(variables)
+        source, variables, now = json.loads(request)
+        text = _compile(source).render(variables, strftime_now=datetime.fromisoformat(now).strftime)
     except MemoryError:
         return {"error": "it needs more memory than a template may use"}
     except jinja2.TemplateSyntaxError as error:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +76,8 @@ class _Worker:
 _worker = _Worker()
 
 
-def render(template: str, **variables: Any) -> str:
-    reply = _worker.ask(json.dumps([template, variables]))
+def render(template: str, *, now: datetime | None = None, **variables: Any) -> str:
+    reply = _worker.ask(json.dumps([template, variables, (now or datetime.now()).isoformat()]))
     if "error" in reply:
         raise UserError(f"the chat template failed: {reply['error']}")
     return reply["text"]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class Tokenizer:
     bos_id: int | None = None
     eos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
+    pad_id: int | None = None  # Padding here is masked by position. It is kept for the tools that read an export.
 
     def __post_init__(self) -> None:
         ends = [self.backend.token_to_id(end) for end in ENDS_OF_TURN if end in (self.chat_template or CHATML)]
@@ -82,9 +84,13 @@ class Tokenizer:
         """Special tokens are spelled out."""
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+    def render_chat(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool, now: datetime | None = None
+    ) -> str:
+        """`now` stands in for the clock, in a template that writes the date."""
         return render(
             self.template,
+            now=now,
             messages=[dict(message) for message in messages],
             add_generation_prompt=add_generation_prompt,
             bos_token=self._token(self.bos_id) or "",
@@ -110,6 +116,7 @@ class Tokenizer:
             "tokenizer_class": "PreTrainedTokenizerFast",  # A model's own class may override tokenizer.json.
             "bos_token": self._token(self.bos_id),
             "eos_token": self._token(self.eos_id),
+            "pad_token": self._token(self.pad_id),
             "add_bos_token": self.adds_bos,
             "clean_up_tokenization_spaces": False,
             "chat_template": self.chat_template,
@@ -129,7 +136,8 @@ class Tokenizer:
         if "bos_token" in settings and not settings["bos_token"]:  # Qwen has none, whatever its config.json says.
             starts = []
         template = _read_template(folder, settings)
-        return cls(backend, template, next(iter(starts), None), next(iter(stops), None), tuple(stops))
+        pad_id = backend.token_to_id(pad) if isinstance(pad := _named("pad", settings), str) else None
+        return cls(backend, template, next(iter(starts), None), next(iter(stops), None), tuple(stops), pad_id)
 
     def _token(self, token_id: int | None) -> str | None:
         return None if token_id is None else self.backend.id_to_token(token_id)
@@ -149,10 +157,14 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
+def _named(kind: str, settings: dict[str, Any]) -> Any:
+    named = settings.get(f"{kind}_token")
+    return named.get("content") if isinstance(named, dict) else named
+
+
 def _special_ids(kind: str, folder: Path, settings: dict[str, Any], backend: tokenizers.Tokenizer) -> list[int]:
     """Every id that the folder's files give for "bos" or "eos", the tokenizer's own first."""
-    named = settings.get(f"{kind}_token")
-    named = named.get("content") if isinstance(named, dict) else named
+    named = _named(kind, settings)
     own = backend.token_to_id(named) if isinstance(named, str) else None
     if named and own is None:
         raise UserError(f"{folder / 'tokenizer_config.json'}: {kind}_token {named!r} is not in the vocabulary")

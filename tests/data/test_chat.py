@@ -221,3 +221,10 @@ def test_packing_places_each_example_once_and_wastes_little(case):
     loads = sorted(lengths[row].sum() for row in rows)
     assert all(load <= capacity for load in loads)
     assert len(loads) < 2 or loads[0] + loads[1] > capacity  # No two rows could have been one.
+
+
+def test_examples_do_not_depend_on_the_day_they_were_made(write, load, byte_tokenizer):
+    tokenizer = byte_tokenizer("{{ strftime_now('%d %b %Y, %f') }}" + CHATML)
+    dataset = load(write("a.jsonl", [conversation("a", "b", "c", "d")]), tokenizer)
+    assert dataset.stats.examples == 1
+    assert dataset.example()[0][0].startswith("26 Jul 2024, 000000<|im_start|>")

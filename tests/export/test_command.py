@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -13,7 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
 from scops.formats import load_model
-from scops.formats.export import export_model
+from scops.formats.export import export_model, writers
 from scops.formats.gguf.file import read_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.quantize import quantize_matrix
@@ -135,3 +136,16 @@ def test_a_full_disk_is_an_error_and_leaves_nothing(shared, tmp_path):
     assert done.returncode == 2
     assert f"cannot write {folder / 'out.gguf'}" in done.stderr
     assert not any(folder.iterdir())
+
+
+def test_a_gguf_hands_on_its_licence_sampling_defaults_and_padding_token(tiny, monkeypatch, tmp_path):
+    kept = {"general.license": "mit", "general.sampling.temp": 0.5, "general.sampling.top_k": -1}
+    with monkeypatch.context() as patch:
+        patch.setattr(writers, "_inherited", lambda _: kept | {"general.author": "not of the export"})
+        export_model(tiny("qwen2"), tmp_path / "base.gguf")
+    for name in "tuned.gguf", "tuned":
+        export_model(load_model(tmp_path / "base.gguf"), tmp_path / name)
+    found = {key: field.contents() for key, field in gguf.GGUFReader(tmp_path / "tuned.gguf").fields.items()}
+    assert kept.items() <= found.items() and "general.author" not in found
+    assert found["tokenizer.ggml.tokens"][found["tokenizer.ggml.padding_token_id"]] == "<|im_end|>"
+    assert json.loads((tmp_path / "tuned" / "tokenizer_config.json").read_text())["pad_token"] == "<|im_end|>"

@@ -135,3 +135,10 @@ def test_llama_cpp_knows_every_stop_id(tiny, llama, tmp_path):
     export_model(dataclasses.replace(tiny("qwen2"), tokenizer=tokenizer), out := tmp_path / "model.gguf")
     log = llama.run("tokenize", out, "a").stderr.decode(errors="replace")
     assert all(f"EOG token             = {stop} " in log for stop in tokenizer.stop_ids)
+
+
+def test_a_tokenizer_without_a_bos_gets_none_from_llama_cpp(tiny, llama, tmp_path):
+    """As Qwen's. llama.cpp takes token 11 for the BOS of a file that names none, and must never put it in."""
+    tokenizer = dataclasses.replace(tiny("qwen2").tokenizer, bos_id=None)
+    export_model(dataclasses.replace(tiny("qwen2"), tokenizer=tokenizer), out := tmp_path / "model.gguf")
+    assert llama.tokenize(out, AWKWARD) == tokenizer.encode(AWKWARD)

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 
 import pytest
 
@@ -63,3 +64,7 @@ def test_threads_get_their_own_replies():
     texts = [str(number) * 20_000 for number in range(50)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: render("{{ text }}", text=text), texts)) == texts
+
+
+def test_a_template_is_told_the_true_date():
+    assert str(date.today()) <= render("{{ strftime_now('%Y-%m-%d') }}") <= str(date.today())

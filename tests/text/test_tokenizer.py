@@ -40,7 +40,7 @@ def test_chatml_ends_a_turn_with_a_token_that_stops(byte_tokenizer):
 
 def test_save_and_load_keep_everything(byte_tokenizer, tmp_path):
     tokenizer = byte_tokenizer("{{ messages }}\r\n東京", adds_bos=True, special=["<a>", "<b>"])
-    tokenizer = dataclasses.replace(tokenizer, stop_ids=(259, 258))
+    tokenizer = dataclasses.replace(tokenizer, stop_ids=(259, 258), pad_id=258)
     tokenizer.save(tmp_path)
     for copy in Tokenizer.load(tmp_path), pickle.loads(pickle.dumps(tokenizer)):
         assert dataclasses.replace(copy, backend=tokenizer.backend) == tokenizer

@@ -25,7 +25,8 @@ def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Pe
     writer = gguf.GGUFWriter(path, metadata[gguf.Keys.General.ARCHITECTURE])
     for key, value in metadata.items():
         if key != gguf.Keys.General.ARCHITECTURE:
-            writer.add_key_value(key, value, VALUE_TYPES[type(value)])
+            is_negative = type(value) is int and value < 0
+            writer.add_key_value(key, value, gguf.GGUFValueType.INT32 if is_negative else VALUE_TYPES[type(value)])
     for name, tensor in tensors.items():
         kind = gguf.GGMLQuantizationType[tensor.kind]
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=kind)

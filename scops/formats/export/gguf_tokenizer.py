@@ -46,6 +46,7 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
         "token_type": types,
         **describe(tokenizer, state, tokens, types),
         "bos_token_id": tokenizer.bos_id,
+        "padding_token_id": tokenizer.pad_id,
         **_stops(tokenizer, tokens),
         "add_bos_token": tokenizer.adds_bos,
         "add_eos_token": wrapped[-1:] == [tokenizer.eos_id] != plain[-1:],

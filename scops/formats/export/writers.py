@@ -15,13 +15,16 @@ from scops.formats.export.destination import base_locations
 from scops.formats.export.gguf_tokenizer import tokenizer_to_gguf
 from scops.formats.export.weights import PendingTensor, merged_tensors
 from scops.formats.gguf.config import ARCHITECTURES, config_to_gguf, rope_freqs
+from scops.formats.gguf.file import is_gguf, read_gguf
 from scops.formats.gguf.layout import ROPE_FREQS, gguf_name, rows_to_gguf
 from scops.formats.hf.config import config_to_hf
 from scops.formats.hf.layout import hf_name
 from scops.formats.hf.model import CONFIG, WEIGHTS
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import ParamPath
-from scops.formats.source import ADAPTER_CONFIG
+from scops.formats.source import ADAPTER_CONFIG, HUB_SOURCE, locate
+
+INHERITED = ("general.license", "general.sampling.")  # prefixes of the keys that a GGUF hands on to its export
 
 
 def write_hf_model(model: LoadedModel, folder: Path, target: str) -> None:
@@ -59,7 +62,7 @@ def write_peft_adapter(model: LoadedModel, folder: Path, target: str) -> None:
 
 def write_gguf_model(model: LoadedModel, path: Path, target: str) -> None:
     try:
-        metadata = config_to_gguf(model.config) | _general("model", path, target)
+        metadata = config_to_gguf(model.config) | _general("model", path, target) | _inherited(model)
     except ValueError as error:
         raise UserError(f"{error}; export to a folder instead") from None
     metadata |= tokenizer_to_gguf(model.tokenizer, model.config.vocab_size)
@@ -104,6 +107,16 @@ def _general(kind: str, path: Path, target: str) -> dict[str, Any]:
         "general.name": path.stem,
         "general.file_type": gguf.LlamaFileType["ALL_F32" if target == "f32" else f"MOSTLY_{target.upper()}"].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
+
+
+def _inherited(model: LoadedModel) -> dict[str, Any]:
+    """The licence of the GGUF that the weights came from, and the sampling defaults that llama.cpp serves it with."""
+    base = base_locations(model.source)[0]
+    is_hub_file = (match := HUB_SOURCE.fullmatch(base)) and match["file"]
+    metadata = read_gguf(locate(base)).metadata if is_hub_file or is_gguf(Path(base)) else {}
+    return {
+        key: value for key, value in metadata.items() if key.startswith(INHERITED) and type(value) in (str, int, float)
     }
 
 

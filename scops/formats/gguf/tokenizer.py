@@ -46,7 +46,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
         eos_id if fields.get("add_eos_token", bool, False) else None,
     )
     template = Fields(metadata).get("tokenizer.chat_template", str, "") or None
-    return Tokenizer(backend, template, bos_id, eos_id, vocabulary.stop_ids())
+    return Tokenizer(backend, template, bos_id, eos_id, vocabulary.stop_ids(), vocabulary.pad_id())
 
 
 class _Vocabulary:
@@ -79,6 +79,12 @@ class _Vocabulary:
         stops = [self._checked("eos_token_ids", token) for token in listed.tolist()]
         stops += [self.named("eot"), self.named("eom"), *map(self.ids.get, STOP_NAMES)]
         return tuple(token for token in stops if token is not None)
+
+    def pad_id(self) -> int | None:
+        """Only a special token: transformers would make any other special, and then split text differently."""
+        token = self.fields.values.get(f"{self.fields.prefix}padding_token_id")
+        is_token = type(token) is int and 0 <= token < len(self.tokens)
+        return token if is_token and self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN) else None
 
     def _checked(self, key: str, token: int | None) -> int | None:
         if token is None or token in NO_TOKEN:
