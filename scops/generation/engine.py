@@ -65,7 +65,7 @@ class Engine:
         if size > host_memory() // 2:
             logger.warning("Expanded, the weights would take %.1f GiB. They stay packed, which is slow.", size / 2**30)
             return self.variables
-        logger.info("Expanding the quantized weights to %.1f GiB, which is faster on a CPU.", size / 2**30)
+        logger.info("Expanding the quantized weights to %.0f MiB, which is faster on a CPU.", size / 2**20)
         return jax.tree.map(
             lambda leaf: leaf.dequantize(self.model.dtype) if _is_packed(leaf) else leaf,
             self.variables,

@@ -7,7 +7,7 @@ from typing import Any
 
 from scops.data.files import DataFile
 from scops.data.rows import json_rows
-from scops.data.shapes import BrokenRow, Message, RowShapes
+from scops.data.shapes import CONTEXT, NAMES, BrokenRow, Message, RowShapes
 from scops.errors import UserError
 
 OPENS_AN_OBJECT = re.compile(r'\s*\[?\s*\{\s*"')
@@ -39,10 +39,15 @@ def _prompt(row: Any, shapes: RowShapes) -> str | list[Message]:
     if isinstance(row, str):
         return row
     if isinstance(row, dict) and not shapes.match([name.lower() for name in row]):
-        texts = [value for name, value in row.items() if name.lower() == "prompt"]
-        if not texts:
+        fields = {name.lower(): value for name, value in row.items()}
+        if not (column := shapes.match([*fields, "response"])):
             raise BrokenRow(f'expected a "prompt" or "messages", but found {", ".join(row) or "no fields"}')
-        row = {"text": texts[0]}
+        is_chat = (
+            column["prompt"] != "prompt"
+            or isinstance(fields["prompt"], list)
+            or any(fields.get(name) for name in (*NAMES["system"], *CONTEXT))
+        )
+        row = fields | {"response": ""} if is_chat else {"text": fields["prompt"]}
     example = shapes.interpret(row)
     if isinstance(example, str):
         return example

@@ -1,11 +1,13 @@
 import dataclasses
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from model import KVCache, ModelConfig, Transformer
+from pallas_ops import QuantizedWeight
 from scops.errors import UserError
 from scops.generation import Engine, Sampling
 from scops.generation import engine as programs
@@ -91,7 +93,9 @@ def test_buckets_are_few_and_hold_their_sizes():
 
 def test_the_decode_loop_holds_no_branch_or_sort_for_a_gpu(engine):
     cache = KVCache.empty(CONFIG, 1, 512, jnp.float32)
-    traced = programs.decode_steps.trace(engine.model, None, 16, engine.variables, cache.lengths, cache, Sampler.of(WARM, 1))
+    traced = programs.decode_steps.trace(
+        engine.model, None, 16, engine.variables, cache.lengths, cache, Sampler.of(WARM, 1)
+    )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("stablehlo.while") == 1
     assert not [op for op in ("stablehlo.case", "stablehlo.if", "stablehlo.sort", "top_k") if op in text]
@@ -120,3 +124,15 @@ def test_a_nan_in_mid_stream_is_never_sampled(engine, sampling):
 def test_a_bad_prompt_is_refused(engine, prompt, message):
     with pytest.raises(UserError, match=message):
         generate(engine, [SHORT, prompt])
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_cpu_expands_packed_weights_that_fit_in_half_its_memory(fits, monkeypatch, caplog):
+    kind = gguf.GGMLQuantizationType.Q8_0
+    data = gguf.quantize(np.random.default_rng(0).normal(size=(16, 32)).astype(np.float32), kind)
+    packed, dense = QuantizedWeight.from_ggml(data, kind.name, (16, 32)), gguf.dequantize(data, kind)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(programs, "host_memory", lambda: 2 * dense.nbytes - (not fits))
+    weight = Engine(Transformer(CONFIG), {"weight": packed}).ready["weight"]
+    assert np.array_equal(weight, dense) if fits else weight is packed
+    assert ("stay packed" in caplog.text) != fits

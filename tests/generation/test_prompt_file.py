@@ -45,3 +45,18 @@ def test_json_rows_are_texts_or_conversations(tmp_path, layout):
 def test_a_broken_row_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, text, "p.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("row", "contents"),
+    [
+        ('{"prompt": "Who?", "System": "Be brief."}', ["Be brief.", "Who?"]),
+        ('{"prompt": "Who?", "context": "Owls."}', ["Who?\n\nOwls."]),
+        ('{"question": "Who?"}', ["Who?"]),
+        ('{"prompt": [{"role": "user", "content": "Who?"}]}', ["Who?"]),
+    ],
+)
+def test_a_row_without_its_reply_loses_no_field(row, contents, tmp_path):
+    (path := tmp_path / "prompts.jsonl").write_text(row)
+    [messages] = read_prompts(path).values()
+    assert [message["content"] for message in messages] == contents
