@@ -1,15 +1,14 @@
 """A picture that compares runs."""
 
-import contextlib
-import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from scops.errors import UserError
-from scops.formats.run import METRICS
+from scops.formats.run import METRICS, read_metrics
 
 PANELS = {"loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate", "tokens_per_second": "Tokens a second"}
 FORMATS = (".png", ".svg", ".pdf")
@@ -51,18 +50,25 @@ def draw(runs: dict[str, list[Line]], *, by_tokens: bool = False) -> Any:
         panel.set_title(PANELS[name] + " (circles: validation)" * (name == "loss"), loc="left")
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
-        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-    if any((line.get("grad_norm") or 0) > 0 for lines in runs.values() for line in lines):
-        panels["grad_norm"].set_yscale("log")
+        by_run = [[line[name] for line in lines if line.get(name)] for lines in runs.values()]
+        # Any rate starts near 0, so only its peak counts.
+        if _are_far_apart([max(values) for values in by_run if values] if name == "lr" else list(chain(*by_run))):
+            panel.set_yscale("log")
+        elif name != "loss":
+            panel.set_ylim(0, 1.05 * panel.get_ylim()[1])
     panels["tokens_per_second"].yaxis.set_major_formatter(EngFormatter(sep=""))
     for name in ("lr", "tokens_per_second"):
         panels[name].set_xlabel(x)
-        panels[name].set_ylim(0, 1.05 * panels[name].get_ylim()[1])
     legend = figure.legend(handles, list(runs), loc="outside upper center", ncols=min(len(runs), 5), frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # A folder's name may hold dollar signs.
     return figure
+
+
+def _are_far_apart(values: list[float]) -> bool:
+    return bool(values) and max(values) > 30 * min(values) > 0
 
 
 def _series(lines: list[Line], x: str, y: str) -> tuple[list[float], list[float]]:
@@ -74,13 +80,6 @@ def _series(lines: list[Line], x: str, y: str) -> tuple[list[float], list[float]
 def _read(folder: Path) -> list[Line]:
     if not (folder / METRICS).is_file():
         raise UserError(f"{folder} is not a run: it has no {METRICS}")
-    if not (lines := list(_logged(folder))):
+    if not (lines := list(read_metrics(folder))):
         raise UserError(f"{folder} has not logged a step yet")
     return lines
-
-
-def _logged(folder: Path) -> Iterator[Line]:
-    for text in (folder / METRICS).read_bytes().splitlines():
-        with contextlib.suppress(ValueError):  # The last line may be half written.
-            if isinstance(line := json.loads(text), dict) and "step" in line:
-                yield line

@@ -42,7 +42,7 @@ def test_a_trained_run_generates_and_a_second_process_compiles_nothing(tmp_path)
         done = python(ROOT / "infer.py", "runs/tiny", "--prompt", "The", "--seed", 1, "--json", folder=tmp_path)
         assert done.returncode == 0, done.stderr
         programs = (tmp_path / "cache" / "scops" / "compiled").iterdir()
-        return json.loads(done.stdout)["ids"], sorted(p.name for p in programs if p.name.startswith("jit__decode"))
+        return json.loads(done.stdout)["ids"], sorted(p.name for p in programs if p.name.startswith("jit_decode_steps"))
 
     ids, programs = infer()
     assert ids and programs

@@ -1,11 +1,15 @@
 """Muon, a user's own optimizer or loss, and TensorBoard's events."""
 
+import logging
+import re
+
 import jax
 import numpy as np
 import optax
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import scops
 from scops.config import OptimizerConfig
 from scops.errors import UserError
 from scops.training import events, train
@@ -73,3 +77,23 @@ def test_a_run_follows_its_own_optimizer_and_loss(small, logged, tmp_path):
         train(longer, optimizer=optax.sgd)
     with pytest.raises(UserError, match=r"optimizer\.name: was your own"):
         train(longer, optimizer=optax.lion(1e-3), loss=sum_of_gains)
+
+
+@pytest.mark.slow
+def test_samples_come_from_the_weights_of_the_moment_and_change_nothing(small, logged, tmp_path, caplog):
+    prompts = f"train.sample_prompts=[the owl, {'too long ' * 20}]"
+    scores = {}
+    with caplog.at_level(logging.INFO, "scops"):
+        run = scops.train(
+            small(tmp_path / "run", prompts, "train.sample_tokens=6"),
+            on_validation=lambda step, model: scores.update({step: model.score("the owl sees a mouse").nll}),
+        )
+    model = scops.load(run)
+    samples = [message for message in caplog.messages if "⟦" in message]
+    assert len(samples) == caplog.text.count("No sample for 'too long") == 3
+    unescaped = re.sub(r"\\x..|\\r", lambda found: found[0].encode().decode("unicode_escape"), samples[-1])
+    assert (
+        unescaped.replace("\n  │ ", "\n") == f"  │ the owl⟦{model.generate('the owl', max_tokens=6, temperature=0.7)}⟧"
+    )
+    assert scores[5] > scores[12] == pytest.approx(model.score("the owl sees a mouse").nll)
+    assert logged(run) == logged(train(small(tmp_path / "plain")))
