@@ -99,7 +99,8 @@ class RunFolder:
             sums = checksums(tokenizer)
         self._replace(run.RECORD, dataclasses.replace(job.record, tokenizer_checksums=sums).to_json())
         self._replace(run.CONFIG, dump_config(job.config))
-        self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in self._logged() if line["step"] <= step))
+        kept = (line for line in run.read_metrics(self.path) if line["step"] <= step)
+        self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in kept))
         events.begin(self.path, step)
         self.checkpoints.path.mkdir(exist_ok=True)
         flush([self.path])
@@ -109,13 +110,6 @@ class RunFolder:
         with (self.path / run.METRICS).open("a") as file:
             file.write(f"{json.dumps(finite)}\n")
         events.log(self.path, line)
-
-    def _logged(self) -> Iterator[dict[str, Any]]:
-        with contextlib.suppress(FileNotFoundError), (self.path / run.METRICS).open("rb") as file:
-            for text in file:
-                with contextlib.suppress(ValueError):  # A kill may tear the last line.
-                    if isinstance(line := json.loads(text), dict) and "step" in line:
-                        yield line
 
     def _replace(self, name: str, text: str) -> None:
         partial = self.path / (name + PARTIAL)
