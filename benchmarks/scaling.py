@@ -61,7 +61,7 @@ GROUPS = re.compile(r"replica_groups=(?:mesh\[.*?\] \{(?P<axes>.*?)\}|\{\{(?P<li
 def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> tuple[jax.stages.Compiled, int]:
     """The step, and the bytes of weights and optimizer state on each device."""
 
-    def packed(path: tuple[str, ...], weight: Any) -> Any:
+    def packed(path: Any, weight: Any) -> Any:
         if weight.ndim == 1:
             return weight
         kind = kind_in_mix("q4_k_m", path, weight.shape[1], shape)
@@ -73,7 +73,7 @@ def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> t
     weights = jax.eval_shape(model.initial_variables, jax.random.key(0))
     frozen = placed({"params": path_aware_map(packed, weights.pop("params"))} if qlora else {}, mesh)
     state = placed(jax.eval_shape(step.initial_state, weights), mesh)
-    rows = partial(jax.ShapeDtypeStruct, (mesh.size * ROWS_A_DEVICE, LENGTH), sharding=by_rows(mesh))
+    rows: Any = partial(jax.ShapeDtypeStruct, (mesh.size * ROWS_A_DEVICE, LENGTH), sharding=by_rows(mesh))
     outputs = jax.tree.map(lambda leaf: leaf.sharding, state), whole(mesh)
     jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=outputs)
     lowered = jitted.lower(state, frozen, Batch(rows(jnp.int32), rows(jnp.int32), rows(bool)))

@@ -44,7 +44,7 @@ def shardings[Tree](tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(functools.partial(NamedSharding, mesh), specs(tree, mesh))
 
 
-def distribute[Tree](tree: Tree, mesh: Mesh, dtype: DTypeLike | None = None) -> Tree:
+def distribute(tree: Any, mesh: Mesh, dtype: DTypeLike | None = None) -> Any:
     """Give each of this process's devices a copy of its shard. Of a mapped file, only those parts are read."""
 
     def one(leaf: Any, sharding: NamedSharding) -> jax.Array:

@@ -72,7 +72,7 @@ def own_rows(count: int, mesh: Mesh | None) -> slice:
     return slice(own[0] * count // mesh.size, (own[-1] + 1) * count // mesh.size)
 
 
-def send[Tree](rows: Tree, mesh: Mesh | None = None) -> Tree:
+def send(rows: Any, mesh: Mesh | None = None) -> Any:
     """Start copying this process's rows of a batch to its devices, and return at once."""
     if mesh is None:
         return jax.device_put(rows, whole(None))
