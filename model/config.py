@@ -1,5 +1,6 @@
 """What tells one transformer from another."""
 
+import math
 from dataclasses import dataclass
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
@@ -88,6 +89,8 @@ class LoraConfig:
     def __post_init__(self) -> None:
         if self.rank < 1:
             raise ValueError(f"the LoRA rank must be positive, not {self.rank}")
+        if not 0 < self.alpha < math.inf:
+            raise ValueError(f"the LoRA alpha must be positive and finite, not {self.alpha}")
         unknown = [target for target in self.targets if target not in LORA_TARGETS]
         if unknown or not self.targets:
             raise ValueError(f"the LoRA targets {unknown} match no layer; choose from {', '.join(LORA_TARGETS)}")

@@ -4,6 +4,13 @@ import jax
 import jax.numpy as jnp
 
 
+def floats(x: jax.Array) -> jax.Array:
+    """An op's result has its input's dtype, so integers would come back truncated."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"expected an array of floats, not of {x.dtype}")
+    return jnp.asarray(x)
+
+
 def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """An einsum that sums into float32 and never rounds float32 operands to TF32."""
     exact = jnp.float32 in (left.dtype, right.dtype)

@@ -10,6 +10,9 @@ from hypothesis import settings
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
+# Pallas's interpreter parks each waiting warpgroup on one of XLA's CPU threads. With one for each core, it can hang.
+os.environ.setdefault("PJRT_NPROC", "16")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from pallas_ops.attention import pallas, reference
 from pallas_ops.attention.tuning import BY_HEAD_SIZE
 from pallas_ops.dispatch import choose, dtype_obstacle
+from pallas_ops.precision import floats
 
 
 def flash_attention(
@@ -25,7 +26,7 @@ def flash_attention(
     pallas, cudnn, xla or portable, which is auto without pallas.
     """
     _check(q, k, v, causal, segment_ids)
-    dim = q.shape[-1]
+    q, dim = floats(q), q.shape[-1]
     scale = dim**-0.5 if scale is None else float(scale)
     obstacles = {"pallas": dtype_obstacle(q.dtype) or head_size_obstacle(dim)}
     obstacles["cudnn"] = obstacles["pallas"] or (None if segment_ids is None else "takes no segment ids")

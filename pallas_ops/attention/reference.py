@@ -24,7 +24,7 @@ def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, *, causal: bool, scale: float
 ) -> jax.Array:
     length, key_positions = q.shape[1], jnp.arange(k.shape[1])
-    q, k, v = jnp.asarray(q), k.swapaxes(1, 2), v.swapaxes(1, 2)
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     segment_ids = None if segment_ids is None else jnp.asarray(segment_ids)
 
     def block(positions: jax.Array) -> jax.Array:

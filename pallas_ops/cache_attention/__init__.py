@@ -7,6 +7,7 @@ from pallas_ops.attention import head_size_obstacle
 from pallas_ops.attention.reference import attend
 from pallas_ops.cache_attention import pallas
 from pallas_ops.dispatch import choose, dtype_obstacle
+from pallas_ops.precision import floats
 
 
 def cache_attention(
@@ -21,6 +22,8 @@ def cache_attention(
         raise ValueError(
             f"q {q.shape}, keys {keys.shape}, values {values.shape} and lengths {lengths.shape} do not fit"
         )
+    if not floats(q).dtype == keys.dtype == values.dtype:
+        raise ValueError(f"q, keys and values must have one dtype, not {q.dtype}, {keys.dtype} and {values.dtype}")
     obstacle = dtype_obstacle(q.dtype) or head_size_obstacle(dim)
     if capacity % pallas.BLOCK or q.shape[1] > pallas.ROWS * kv_heads:
         obstacle = f"needs a capacity in multiples of {pallas.BLOCK} and at most {pallas.ROWS} heads to a KV head"

@@ -14,7 +14,7 @@ from jax.custom_derivatives import CustomVJPPrimal
 
 from pallas_ops.cross_entropy import pallas, reference
 from pallas_ops.dispatch import choose, dtype_obstacle
-from pallas_ops.precision import contract, dense_matmul
+from pallas_ops.precision import contract, dense_matmul, floats
 from pallas_ops.quantized import QuantizedWeight, expand
 
 CHUNK_BYTES = 2**30  # of logits, about
@@ -39,8 +39,11 @@ def linear_cross_entropy(
     outside the vocabulary gives NaN, unless it is masked. `implementation` is auto, pallas or xla.
     """
     vocabulary, width = head.shape
-    if x.shape != (*targets.shape, width) or mask.shape != targets.shape:
+    if x.shape != (*targets.shape, width) or mask.shape != targets.shape or not x.size:
         raise ValueError(f"x {x.shape}, head {head.shape}, targets {targets.shape} and mask {mask.shape} do not fit")
+    if mask.dtype != bool:
+        raise ValueError(f"the mask must be of booleans, not of {mask.dtype}: it takes no weights")
+    x = floats(x)
     obstacle = dtype_obstacle(x.dtype)
     if vocabulary % pallas.VOCABULARY_UNIT:
         obstacle = obstacle or f"needs a vocabulary in multiples of {pallas.VOCABULARY_UNIT}, not {vocabulary}"
@@ -48,7 +51,7 @@ def linear_cross_entropy(
     if isinstance(head, QuantizedWeight):
         head = expand(head, jax.lax.stop_gradient(x), chosen)
 
-    known, mask = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32), mask.astype(bool)
+    known = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32)
     row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients
     total = _total(row_kernel, (x.dtype, head.dtype), x.reshape(-1, width), head, known.ravel(), mask.ravel())
     return total + jnp.where((mask & (known != targets)).any(), jnp.nan, 0)

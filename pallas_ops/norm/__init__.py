@@ -6,6 +6,7 @@ import jax
 
 from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.norm import pallas, reference
+from pallas_ops.precision import floats
 
 
 @overload
@@ -28,6 +29,7 @@ def rms_norm(
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
         raise ValueError(f"residual {residual.dtype}{residual.shape} must match x {x.dtype}{x.shape}")
 
+    x = floats(x)
     obstacle = dtype_obstacle(x.dtype)
     if gain.size % pallas.WIDTH_UNIT or gain.size > pallas.MAX_WIDTH:
         obstacle = f"needs a width that is a multiple of {pallas.WIDTH_UNIT} up to {pallas.MAX_WIDTH}, not {gain.size}"

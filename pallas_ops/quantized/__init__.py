@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops.dispatch import choose, dtype_obstacle, triton_obstacle
-from pallas_ops.precision import dense_matmul
+from pallas_ops.precision import dense_matmul, floats
 from pallas_ops.quantized.matvec import matvec
 from pallas_ops.quantized.ptx import MAX_VECTORS
 from pallas_ops.quantized.weight import QuantizedWeight
@@ -29,11 +29,13 @@ def quantized_matmuls(
     x: jax.Array, weights: Sequence[QuantizedWeight], *, implementation: str = "auto"
 ) -> list[jax.Array]:
     """`quantized_matmul` with each weight, of any mix of types. A few rows take one kernel for them all."""
+    if not all(isinstance(weight, QuantizedWeight) for weight in weights):
+        raise TypeError("a weight must be a QuantizedWeight; for a dense one, use x @ weight.T")
     if any(x.shape[-1:] != weight.shape[1:] for weight in weights):
         raise ValueError(f"x {x.shape} must end in the columns of the weights {[weight.shape for weight in weights]}")
     obstacle = dtype_obstacle(x.dtype)
     chosen = choose("quantized matmul", implementation, {"pallas": obstacle, "triton": obstacle or triton_obstacle()})
-    products = _matmuls(chosen, x.reshape(-1, x.shape[-1]), tuple(weights))
+    products = _matmuls(chosen, floats(x).reshape(-1, x.shape[-1]), tuple(weights))
     return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
 

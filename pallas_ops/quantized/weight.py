@@ -84,7 +84,8 @@ class QuantizedWeight:
     @functools.partial(jax.jit, static_argnames="dtype")
     def take(self, rows: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """`dequantize(dtype)[rows]`, reading only those rows."""
-        columns = self.shape[1]
+        count, columns = self.shape
+        in_range = jnp.clip(jnp.where(rows < 0, rows + count, rows), 0, count - 1)  # as JAX indexes
 
         def one(row: jax.Array) -> jax.Array:
             tile, slices = jnp.divmod(row // STRIP * (columns // SLICE), TILE_COLUMNS // SLICE)
@@ -95,7 +96,7 @@ class QuantizedWeight:
             values = _values(own, KINDS[self.kind]).ravel()
             return values if values.size == columns else lax.dynamic_slice_in_dim(values, slices * SLICE, columns)
 
-        return jax.vmap(one)(rows.ravel()).astype(dtype).reshape(*rows.shape, columns)
+        return jax.vmap(one)(in_range.ravel()).astype(dtype).reshape(*rows.shape, columns)
 
     @property
     def nbytes(self) -> int:

@@ -67,3 +67,8 @@ def test_a_frozen_head_costs_no_matmul_and_none_is_done_twice():
 
 def test_a_target_past_the_vocabulary_is_not_clamped_silently():
     assert jnp.isnan(linear_cross_entropy(jnp.ones((1, 8)), jnp.ones((16, 8)), jnp.array([16]), jnp.array([True])))
+
+
+def test_weights_are_not_taken_for_a_mask():
+    with pytest.raises(ValueError, match="booleans, not of float32"):
+        linear_cross_entropy(jnp.ones((1, 8)), jnp.ones((16, 8)), jnp.array([3]), jnp.array([0.5]))

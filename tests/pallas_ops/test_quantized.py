@@ -35,7 +35,7 @@ def test_repacking_loses_nothing(kind):
     (data, expected), weight = random_weight(kind, *shape), packed(kind, *shape)
     np.testing.assert_array_equal(weight.dequantize(), expected)
     np.testing.assert_array_equal(weight.to_ggml(), data)
-    rows = np.array([[0, 74, 17], [33, 48, 64]])
+    rows = np.array([[0, 74, 17], [33, 48, -2]])
     np.testing.assert_array_equal(weight.take(rows), expected[rows])
 
 
@@ -113,5 +113,7 @@ def test_bad_arguments_are_named():
     for kind, shape, message in [("Q2_K", (40, 768), "Q2_K"), ("Q5_K", (40, 700), "256"), ("Q5_K", (41, 768), "21648")]:
         with pytest.raises(ValueError, match=message):
             QuantizedWeight.from_ggml(data.tobytes(), kind, shape)
+    with pytest.raises(ValueError, match="floats, not of int32"):
+        quantized_matmul(jnp.zeros((3, 768), int), packed("Q5_K", 40, 768))
     with pytest.raises(ValueError, match=r"\(3, 512\).*\(40, 768\)"):
         quantized_matmul(jnp.zeros((3, 512)), packed("Q5_K", 40, 768))
