@@ -18,6 +18,7 @@ from scops.formats import load_model, resolve_dtype
 from scops.generation import Completion, Engine, Prompt, Sampling, Score
 from scops.generation.evaluation import window_length, windows
 from scops.inspection.curves import plot
+from scops.text.display import printable
 from scops.text.tokenizer import Message, Tokenizer
 
 if TYPE_CHECKING:
@@ -127,8 +128,7 @@ def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
         except (UserError, UnsupportedError) as error:  # No sample is worth the run.
             logger.warning("No sample for %r: %s", textwrap.shorten(text, 60), error)
         else:
-            shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in f"{text}⟦{sample}⟧")
-            logger.info("%s", textwrap.indent(shown, "  │ ", lambda line: True))
+            logger.info("%s", textwrap.indent(printable(f"{text}⟦{sample}⟧"), "  │ ", lambda line: True))
 
 
 def _is_prompt(prompt: object) -> bool:

@@ -29,7 +29,7 @@ _COMMAND_LINE = "the command line"
 _NULL = "tag:yaml.org,2002:null"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_VERBATIM = {"out", "model.source", "model.tokenizer", "data.train", "data.valid", "data.cache"}
+_VERBATIM = {"out", "model.source", "model.tokenizer", "data.train", "data.valid", "data.cache", "train.sample_prompts"}
 _REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
 
 

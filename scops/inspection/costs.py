@@ -23,6 +23,7 @@ _PLACES = {
 # A fusion is named after the first of these that it holds.
 _KINDS = {"dot": "matmul", "scatter": "scatter", "gather": "gather", "reduce": "reduce", "reduce-window": "reduce"}
 _KINDS |= {"dynamic-update-slice": "update"}
+_COLLECTIVE = re.compile(r"all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute")
 _MOVES = {"parameter", "bitcast", "tuple", "copy", "transpose", "slice", "concatenate", "reshape"}
 _READ_A_PART = {"slice", "dynamic-slice", "gather"}
 _WRITE_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # and which of their operands is the part
@@ -51,7 +52,7 @@ def cost_of(instruction: Instruction, program: Program, occupancy: Occupancy) ->
     scope = next((scope for inner in [*dots, instruction, *reversed(body)] if "/" in (scope := inner.scope)), "")
     scope = scope or _scope_of_inputs(instruction, program)
     opcodes = {inner.opcode for inner in body}
-    plain = "copy" if opcodes <= _MOVES else "elementwise"
+    plain = "collective" if any(map(_COLLECTIVE.match, opcodes)) else "copy" if opcodes <= _MOVES else "elementwise"
     kind = next((kind for opcode, kind in _KINDS.items() if opcode in opcodes), plain)
     return Cost(*_label(scope, kind), sum(_matmul_flops(dot, program) for dot in dots), _traffic(instruction, program))
 

@@ -65,7 +65,7 @@ def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) 
 
     def call() -> Any:
         nonlocal cache
-        rewound = cache._replace(lengths=np.full(padded, context, np.int32))
+        rewound = cache._replace(lengths=jax.device_put(np.full(padded, context, np.int32)))
         tokens, _, cache = compiled(engine.ready, last, rewound, sampler)
         return tokens
 

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from scops.config import Config
 from scops.data import Dataset
+from scops.text.display import printable
 from scops.training import cluster
 from scops.training.folder import RunFolder
 from scops.training.job import Job, prepare
@@ -60,8 +61,7 @@ def _example(data: Dataset) -> Text:
     """Targets are marked as well as coloured, so that they show in a pipe too."""
     text = Text()
     for span, is_target in data.example():
-        shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in span[:EXAMPLE_CHARACTERS])
-        shown += "…" * (len(span) > EXAMPLE_CHARACTERS)
+        shown = printable(span[:EXAMPLE_CHARACTERS]) + "…" * (len(span) > EXAMPLE_CHARACTERS)
         text.append(f"⟦{shown}⟧" if is_target else shown, style="bold green" if is_target else "dim")
     return text
 

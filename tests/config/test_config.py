@@ -185,3 +185,11 @@ def test_the_docs_list_exactly_the_keys():
         keys |= {f"{name}.{field.name}" for field in fields} or {name}
     page = (Path(__file__).parents[2] / "docs/config.md").read_text()
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == keys
+
+
+def test_sample_prompts_stay_as_they_were_written(tmp_path):
+    for written, read in {"Who is Al?": "Who is Al?", "def F(x):": "def F(x):", "[' A: ', No]": [" A: ", "No"]}.items():
+        config = load_config("tiny", [f"train.sample_prompts={written}"])
+        assert config.train.sample_prompts == read
+        (tmp_path / "config.yaml").write_text(dump_config(config))
+        assert load_config(tmp_path / "config.yaml") == config
