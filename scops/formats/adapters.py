@@ -14,12 +14,13 @@ from model import LoraConfig, ModelConfig
 from model.config import LORA_TARGETS
 from scops.errors import UserError
 from scops.formats.fields import Fields
+from scops.formats.gguf.config import ARCHITECTURES
 from scops.formats.gguf.file import is_gguf, read_gguf
 from scops.formats.gguf.layout import gguf_name, rows_from_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import hf_name
 from scops.formats.parameters import ParamPath, Shape, StoredTensor, parameter_shapes
-from scops.formats.run import is_run, run_adapter
+from scops.formats.run import RunRecord, is_run, run_adapter
 from scops.formats.source import ADAPTER_CONFIG, locate
 from scops.text.json_file import read_json
 
@@ -62,6 +63,9 @@ def read_adapter(source: str, config: ModelConfig) -> tuple[LoraConfig, dict[str
         lora, lora_params = run_adapter(path)
         if {path: factor.shape for path, factor in flatten_dict(lora_params).items()} != _factor_shapes(config, lora):
             raise UserError(f"the run {source} tuned a model of another shape")
+        tuned = RunRecord.read(path).model.architecture
+        if ARCHITECTURES[tuned] != ARCHITECTURES[config.architecture]:  # A Mistral's GGUF says Llama.
+            raise UserError(f"the run {source} tuned a {tuned} model, not a {config.architecture} one")
         return lora, lora_params
     if not is_gguf(path) and not (path / ADAPTER_CONFIG).is_file():
         raise UserError(f"{source} is not an adapter: not a GGUF file, a LoRA run or a folder with {ADAPTER_CONFIG}")

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,13 +14,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
-from scops.formats import load_model
+from scops.formats import LoadedModel, adapters, load_model
 from scops.formats.export import export_model, writers
 from scops.formats.gguf.file import read_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.quantize import quantize_matrix
+from scops.formats.run import RunRecord
 from scops.generation.compare import distance
 
+RUN = Path(__file__).parents[1] / "training/format_1/run"
 UP = ("layers_1", "mlp", "up_proj", "weight")
 
 
@@ -149,3 +152,21 @@ def test_a_gguf_hands_on_its_licence_sampling_defaults_and_padding_token(tiny, m
     assert kept.items() <= found.items() and "general.author" not in found
     assert found["tokenizer.ggml.tokens"][found["tokenizer.ggml.padding_token_id"]] == "<|im_end|>"
     assert json.loads((tmp_path / "tuned" / "tokenizer_config.json").read_text())["pad_token"] == "<|im_end|>"
+
+
+@pytest.mark.parametrize("name", [".", "tokenizer", "checkpoints/2", "checkpoints/3"])
+def test_not_even_force_writes_into_a_runs_own_folders(name, tiny, tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    before = set(run.rglob("*"))
+    with pytest.raises(UserError, match="training run"):
+        export_model(tiny("llama"), run / name, force=True)
+    assert set(run.rglob("*")) == before
+
+
+def test_a_runs_adapter_is_refused_by_another_family_of_the_same_shape(adapted, monkeypatch):
+    config = RunRecord.read(RUN).model
+    tuned = adapted(LoadedModel(config, {}, None, "", ""))
+    monkeypatch.setattr(adapters, "run_adapter", lambda _: (tuned.lora, tuned.lora_params))
+    assert adapters.read_adapter(str(RUN), dataclasses.replace(config, architecture="mistral"))[0] == tuned.lora
+    with pytest.raises(UserError, match="tuned a llama model, not a qwen2 one"):
+        adapters.read_adapter(str(RUN), dataclasses.replace(config, architecture="qwen2"))

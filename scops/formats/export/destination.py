@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from scops.errors import UserError
-from scops.formats.run import RunRecord, is_run
+from scops.formats.run import CHECKPOINTS, TOKENIZER, RunRecord, is_run
 
 # A folder is a model or an adapter only while it has one of these.
 CONFIGS = ("config.json", "adapter_config.json")
@@ -38,6 +38,9 @@ def base_locations(source: str) -> list[str]:
 
 
 def check_destination(out: Path, *, force: bool, sources: Iterable[str] = ()) -> None:
+    for part in out.resolve(), *out.resolve().parents:
+        if part.name in (CHECKPOINTS, TOKENIZER) and is_run(part.parent):
+            raise UserError(f"{part} belongs to a training run, which an export never changes; choose another name")
     if not out.exists():
         return
     if any(Path(source).exists() and out.samefile(source) for source in sources):
