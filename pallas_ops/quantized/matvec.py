@@ -25,15 +25,15 @@ STAGES = 2
 MANY_STRIPS = 600  # Fewer than this do not fill the card unless each has two warpgroups.
 
 
-@functools.partial(jax.jit, static_argnames=("warpgroups", "stages"))
-def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...], warpgroups=None, stages=STAGES) -> list[jax.Array]:
+@jax.jit
+def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
     """x [vectors, columns] times the transpose of each weight."""
     (used, columns), dtype = x.shape, x.dtype
     count, strips = pl.next_power_of_2(used), [pl.cdiv(weight.shape[0], STRIP) for weight in weights]
     span = pl.cdiv(window(columns), STEP_TILES) * STEP_TILES  # the tiles that a block reads
-    warpgroups = math.gcd(span // STEP_TILES, warpgroups or (1 if sum(strips) > MANY_STRIPS else 2))
+    warpgroups = math.gcd(span // STEP_TILES, 1 if sum(strips) > MANY_STRIPS else 2)
     steps = span // (STEP_TILES * warpgroups)
-    stages = min(stages, steps)
+    stages = min(STAGES, steps)
     x, margin = _aligned(jnp.pad(x, ((0, count - used), (0, 0))), span)
 
     def multiply(x: Ref, weight: QuantizedWeight, strip: jax.Array, smem: Tiles, arrived: Ref) -> jax.Array:
