@@ -92,9 +92,8 @@ def _widen(narrow: jax.Array, b: jax.Array) -> jax.Array:
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     """Apply layers that share an input. When decoding, quantized ones then share a kernel."""
     packed = [layer.weight for layer in layers if isinstance(layer.weight, QuantizedWeight)]
-    products = iter(
-        quantized_matmuls(x, packed, implementation=layers[0].spec.implementation("matmul")) if packed else ()
-    )
+    implementation = layers[0].spec.implementation("matmul")
+    products = iter(quantized_matmuls(x, packed, implementation=implementation) if packed else ())
     return [
         layer.finish(x, next(products) if isinstance(layer.weight, QuantizedWeight) else dense_matmul(x, layer.weight))
         for layer in layers

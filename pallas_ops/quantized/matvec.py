@@ -18,7 +18,7 @@ from pallas_ops.mosaic import Index, Ref, fetch, filled, kernel, load, store, ti
 from pallas_ops.quantized.kinds import KINDS
 from pallas_ops.quantized.products import SUMS, add_products, by_vector, load_operands
 from pallas_ops.quantized.ptx import FRAGMENT
-from pallas_ops.quantized.weight import SLICE, STEP_TILES, STRIP, TILE_COLUMNS, QuantizedWeight, Tiles, window
+from pallas_ops.quantized.weight import SLICE, STEP_TILES, STRIP, TILE_COLUMNS, QuantizedWeight, Tiles, strip_span
 
 TILE_SLICES = TILE_COLUMNS // SLICE
 STAGES = 2
@@ -30,7 +30,7 @@ def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array
     """x [vectors, columns] times the transpose of each weight."""
     (used, columns), dtype = x.shape, x.dtype
     count, strips = pl.next_power_of_2(used), [pl.cdiv(weight.shape[0], STRIP) for weight in weights]
-    span = pl.cdiv(window(columns), STEP_TILES) * STEP_TILES  # the tiles that a block reads
+    span = strip_span(columns)
     warpgroups = math.gcd(span // STEP_TILES, 1 if sum(strips) > MANY_STRIPS else 2)
     steps = span // (STEP_TILES * warpgroups)
     stages = min(STAGES, steps)

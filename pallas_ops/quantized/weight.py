@@ -8,12 +8,14 @@ with 16 / b slices side by side in its bits. So one shift and one mask turn a 32
 
 import dataclasses
 import functools
+import math
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.pallas import cdiv
 from jax.typing import DTypeLike
 
 from pallas_ops.mosaic import Ref
@@ -43,8 +45,13 @@ def planes(kind: Kind) -> list[Plane]:
 
 def window(columns: int) -> int:
     """How many consecutive tiles are sure to hold a whole strip, wherever in a tile it starts."""
-    latest_start = -np.gcd(columns, TILE_COLUMNS) % TILE_COLUMNS
-    return int(-(-(latest_start + columns) // TILE_COLUMNS))
+    latest_start = -math.gcd(columns, TILE_COLUMNS) % TILE_COLUMNS
+    return cdiv(latest_start + columns, TILE_COLUMNS)
+
+
+def strip_span(columns: int) -> int:
+    """The tiles that the matvec reads for a strip: its window, in whole steps."""
+    return cdiv(window(columns), STEP_TILES) * STEP_TILES
 
 
 @jax.tree_util.register_dataclass
@@ -67,8 +74,8 @@ class QuantizedWeight:
         if rows < 1 or columns < 1 or columns % layout.block_weights:
             raise ValueError(f"a {kind} matrix needs columns in multiples of {layout.block_weights}, not {shape}")
         array = data if isinstance(data, np.ndarray | jax.Array) else np.frombuffer(data, np.uint8)
-        if array.dtype != np.uint8 or array.size != (size := layout.file_bytes((rows, columns))):
-            size = layout.file_bytes((rows, columns))
+        size = layout.file_bytes((rows, columns))
+        if array.dtype != np.uint8 or array.size != size:
             raise ValueError(f"a {kind} matrix of {shape} is {size} uint8 values, not {array.size} of {array.dtype}")
         return cls(_repack(array.reshape(rows, size // rows), layout), kind, (rows, columns))
 
@@ -105,23 +112,18 @@ class QuantizedWeight:
 
 @functools.partial(jax.jit, static_argnames="kind")
 def _repack(data: jax.Array, kind: Kind) -> Tiles:
-    rows, blocks_in_tile = len(data), TILE_COLUMNS // kind.block_weights
-    columns = data.shape[1] // kind.block_bytes * kind.block_weights
-    strips = jnp.pad(data, ((0, -rows % STRIP), (0, 0))).reshape(
-        -1, STRIP, data.shape[1] // kind.block_bytes, kind.block_bytes
-    )
+    blocks_in_row, blocks_in_tile = data.shape[1] // kind.block_bytes, TILE_COLUMNS // kind.block_weights
+    strips = jnp.pad(data, ((0, -len(data) % STRIP), (0, 0))).reshape(-1, STRIP, blocks_in_row, kind.block_bytes)
     blocks = strips.swapaxes(1, 2).reshape(-1, STRIP, kind.block_bytes)
-    count = max(-(-len(blocks) // blocks_in_tile), window(columns) + -window(columns) % STEP_TILES)
+    count = max(cdiv(len(blocks), blocks_in_tile), strip_span(blocks_in_row * kind.block_weights))
     blocks = jnp.pad(blocks, ((0, count * blocks_in_tile - len(blocks)), (0, 0), (0, 0)))
     parts = kind.unpack(blocks.reshape(-1, kind.block_bytes))
 
     slices = parts.codes.reshape(count, blocks_in_tile, STRIP, -1, SLICE).swapaxes(2, 3).astype(jnp.uint16)
-    halves = [
-        ((slices >> shift & (1 << width) - 1).reshape(count, width, -1, STRIP, SLICE) << _positions(width)).sum(
-            2, jnp.uint16
-        )
-        for shift, width in planes(kind)
-    ]
+    halves = []
+    for shift, width in planes(kind):
+        fields = ((slices >> shift) & ((1 << width) - 1)).reshape(count, width, -1, STRIP, SLICE)
+        halves.append((fields << _positions(width)).sum(2, jnp.uint16))
     codes = jnp.concatenate(halves, axis=1).view(jnp.int32)
     coarse = parts.coarse.reshape(count, blocks_in_tile, STRIP, kind.terms)
     if parts.fine is None:
@@ -136,8 +138,9 @@ def _restore(weight: QuantizedWeight) -> jax.Array:
 
     def by_block(fields: jax.Array) -> jax.Array:
         """[tiles, blocks in a tile, rows, fields] to the file's order."""
-        strips = fields.reshape(-1, *fields.shape[2:])[: -(-weight.shape[0] // STRIP) * (len(codes) // weight.shape[0])]
-        ordered = strips.reshape(-1, len(codes) // weight.shape[0], *fields.shape[2:]).swapaxes(1, 2)
+        rows, blocks_in_row = weight.shape[0], weight.shape[1] // kind.block_weights
+        strips = fields.reshape(-1, *fields.shape[2:])[: cdiv(rows, STRIP) * blocks_in_row]
+        ordered = strips.reshape(-1, blocks_in_row, *fields.shape[2:]).swapaxes(1, 2)
         return ordered.reshape(-1, fields.shape[-1])[: len(codes)]
 
     if factors is None:
@@ -174,6 +177,6 @@ def _values(tiles: Tiles, kind: Kind) -> jax.Array:
 
 def _to_rows(slices: jax.Array, shape: tuple[int, int]) -> jax.Array:
     rows, columns = shape
-    strips, per_strip = -(-rows // STRIP), columns // SLICE
+    strips, per_strip = cdiv(rows, STRIP), columns // SLICE
     ordered = slices.reshape(-1, STRIP, SLICE)[: strips * per_strip].reshape(strips, per_strip, STRIP, SLICE)
     return ordered.swapaxes(1, 2).reshape(-1, columns)[:rows]
