@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED = (Path(__file__).resolve().parents[2] / "shared").resolve()
 
 # Pallas's interpreter parks each waiting warpgroup on one of XLA's CPU threads. With one for each core, it can hang.
 os.environ.setdefault("PJRT_NPROC", "16")

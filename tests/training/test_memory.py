@@ -4,6 +4,7 @@ import pytest
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import repeatable
 from scops.errors import UserError
+from scops.runtime import CUBLAS_ONLY
 from scops.training import memory, train
 from scops.training.job import prepare
 from scops.training.placement import nbytes
@@ -73,4 +74,4 @@ def test_deterministic_reaches_the_kernels_and_xla(small, monkeypatch):
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda _, options: seen.append(options) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         memory.compile_step(prepare(small("unused", "train.deterministic=true")))
-    assert seen == [True, {"xla_gpu_deterministic_ops": True}]
+    assert seen == [True, CUBLAS_ONLY | {"xla_gpu_deterministic_ops": True}]
