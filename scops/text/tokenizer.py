@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import AddedToken
 
 from scops.errors import UserError
 from scops.text.json_file import read_json, read_text
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 ENDS_OF_TURN = (CHATML_END, "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 # A text that each way of splitting treats differently.
 PROBE = "She'd SAID'S 1987 or 20045:\n\n1.  camelCase(x);\r\n\tcafe\u0301 \ufb01n 東京 🌸 "
 
@@ -127,11 +129,13 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path | str) -> "Tokenizer":
-        """Read Hugging Face's files. tokenizer.json alone decides how text is split."""
+        """Read Hugging Face's files. tokenizer.json decides how text is split, whatever class the config names."""
         folder = Path(folder)
         backend = _read_backend(folder / "tokenizer.json")
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        _add_listed_tokens(backend, settings, folder / "tokenizer_config.json")
+        backend = _with_verbatim_special_tokens(backend)
         starts, stops = (_special_ids(kind, folder, settings, backend) for kind in ("bos", "eos"))
         if "bos_token" in settings and not settings["bos_token"]:  # Qwen has none, whatever its config.json says.
             starts = []
@@ -155,6 +159,41 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], origin: Path) -> None:
+    """transformers adds the tokens that only tokenizer_config.json lists, so the model was trained with them."""
+    try:
+        listed = {
+            int(index): AddedToken(entry["content"], **{flag: entry[flag] for flag in TOKEN_FLAGS if flag in entry})
+            for index, entry in (settings.get("added_tokens_decoder") or {}).items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError(f"{origin}: added_tokens_decoder should map each id to a token and its flags") from None
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    misplaced = []
+    for index, token in sorted(listed.items()):
+        if token.content not in present:
+            own = backend.token_to_id(token.content)
+            if index == (backend.get_vocab_size() if own is None else own):
+                backend.add_tokens([token])
+            else:
+                misplaced.append(repr(token.content))
+    if misplaced:
+        names = ", ".join(misplaced[:3]) + (", ..." if misplaced[3:] else "")
+        logger.warning("%s lists %s under ids that do not fit tokenizer.json, which is followed.", origin, names)
+
+
+def _with_verbatim_special_tokens(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Early Llama files normalize `</s>` to `▁</s>`, which is then found only after a space."""
+    added = backend.get_added_tokens_decoder().items()
+    respelled = {index for index, token in added if token.special and backend.id_to_token(index) != token.content}
+    if not respelled:
+        return backend
+    state = json.loads(backend.to_str())  # Changed in place, the library would keep the old spelling.
+    for token in state["added_tokens"]:
+        token["normalized"] &= token["id"] not in respelled
+    return tokenizers.Tokenizer.from_str(json.dumps(state))
 
 
 def _named(kind: str, settings: dict[str, Any]) -> Any:

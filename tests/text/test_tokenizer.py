@@ -3,6 +3,8 @@ import json
 import pickle
 
 import pytest
+import tokenizers
+from tokenizers import AddedToken, models, normalizers
 
 from scops.errors import UserError
 from scops.text import Tokenizer
@@ -78,6 +80,39 @@ def test_config_json_adds_special_stop_ids_but_not_stale_ones(byte_tokenizer, tm
     assert (loaded.bos_id, loaded.stop_ids) == (None, (257, 258))
 
 
+def test_tokens_that_only_tokenizer_config_lists_are_added(byte_tokenizer, transformers, tmp_path):
+    byte_tokenizer().save(tmp_path)
+    listed = {259: ("</think>", False), 258: ("<think>", False), 257: ("</s>", True), 260: ("<end>", True)}
+    entries = {index: {"content": content, "special": special} for index, (content, special) in listed.items()}
+    edit(tmp_path / "tokenizer_config.json", added_tokens_decoder=entries, eos_token="<end>")
+    ours, theirs = Tokenizer.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode("<think></think></s><end>") == theirs.encode("<think></think></s><end>") == [258, 259, 257, 260]
+    assert ours.backend.decode([258, 260], skip_special_tokens=True) == "<think>" and ours.eos_id == 260
+
+
+@pytest.mark.parametrize("index", [257, 300])
+def test_a_listed_token_that_cannot_have_its_id_is_left_out_aloud(byte_tokenizer, tmp_path, caplog, index):
+    byte_tokenizer().save(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", added_tokens_decoder={index: {"content": "<new>"}})
+    assert Tokenizer.load(tmp_path).vocab_size == 258
+    assert "'<new>'" in caplog.text
+
+
+def test_a_special_token_needs_no_space_before_it(transformers, tmp_path):
+    """Early Llama tokenizers normalize theirs, which turns `</s>` into `▁</s>`."""
+    pieces = ["<unk>", "<s>", "</s>", *"▁a</s>"]
+    backend = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.add_special_tokens([AddedToken(token, normalized=True, special=True) for token in pieces[:3]])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours, theirs = Tokenizer.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode("a</s>") == theirs.encode("a</s>", add_special_tokens=False) == [3, 4, 2]
+    ours.save(tmp_path / "saved")
+    assert Tokenizer.load(tmp_path / "saved").fingerprint == ours.fingerprint
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
@@ -85,6 +120,9 @@ def test_config_json_adds_special_stop_ids_but_not_stale_ones(byte_tokenizer, tm
         ("generation_config.json", {"eos_token_id": "</s>"}, "is not the id of a token"),
         ("tokenizer_config.json", {"eos_token": "<gone>"}, "'<gone>' is not in the vocabulary"),
         ("tokenizer_config.json", {"chat_template": 3}, "chat_template should be text"),
+        ("tokenizer_config.json", {"added_tokens_decoder": ["<a>"]}, "added_tokens_decoder should map"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"a": {"content": "a"}}}, "added_tokens_decoder should map"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"9": {"content": 1}}}, "added_tokens_decoder should map"),
         ("tokenizer.json", {"model": {}}, "is not a valid tokenizer"),
     ],
 )
