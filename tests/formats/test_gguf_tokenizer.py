@@ -134,6 +134,13 @@ def test_sentencepiece_is_that_of_llama_cpp(sentencepiece_gguf, llama_tokenize, 
     assert ids == llama_tokenize(path, text)
 
 
+def test_an_end_of_turn_is_one_token_whatever_type_the_file_gives_it(edited_gguf, llama_gguf, llama_tokenize):
+    tokens, types = (llama_gguf[0][f"tokenizer.ggml.{key}"].copy() for key in ("tokens", "token_type"))
+    types[tokens.index("<|im_end|>")] = int(TokenType.NORMAL)
+    path = edited_gguf({"tokenizer.ggml.token_type": types})
+    assert load_tokenizer(path).encode("Yes.<|im_end|>\n") == llama_tokenize(path, "Yes.<|im_end|>\n")
+
+
 def test_the_template_and_every_stop_id_come_from_the_file(edited_gguf, llama_gguf):
     tokenizer = load_tokenizer(edited_gguf({"tokenizer.ggml.eos_token_id": 509, "tokenizer.ggml.eot_token_id": 510}))
     assert tokenizer.stop_ids == (509, 510, 511)

@@ -17,7 +17,7 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 MAX_TOKEN_LENGTH = 1024
 MAX_CHARACTERS = 1 << 22  # in all tokens together
 NO_TOKEN = (-1, 2**32 - 1)
-# llama.cpp reads only three stop ids from a file, and stops at these by name too.
+# llama.cpp reads only three stop ids from a file. It stops at these too, and takes them for control tokens.
 STOP_NAMES = (*ENDS_OF_TURN, "<|endoftext|>", "<|end_of_text|>")
 
 
@@ -60,7 +60,8 @@ class _Vocabulary:
         if not 0 < sum(lengths) <= MAX_CHARACTERS or max(lengths) > MAX_TOKEN_LENGTH:
             limits = f"{MAX_TOKEN_LENGTH:,} characters in a token and {MAX_CHARACTERS:,} in all"
             raise ValueError(f"its vocabulary is empty, or past the limits of {limits}")
-        self.types = self.column("token_type", TokenType.NORMAL)
+        self.types = self.column("token_type", TokenType.NORMAL).copy()
+        self.types[[self.ids[name] for name in STOP_NAMES if name in self.ids]] = TokenType.CONTROL
 
     def column(self, key: str, default: int) -> np.ndarray:
         values = self.fields.get(key, np.ndarray, np.full(len(self.tokens), default))
