@@ -17,7 +17,7 @@ from scops.runtime import cache_folder
 
 log = logging.getLogger(__name__)
 
-VERSION = 3  # Raise it whenever the same input would be read, tokenized or stored differently.
+VERSION = 4  # Raise it whenever the same input would be read, tokenized or stored differently.
 MANIFEST = "manifest.json"
 
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # Stand-ins that show what a template writes around a message.
 QUESTION, ANSWER = "ScopsProbeQuestion", "ScopsProbeAnswer"
 ASKED: Message = {"role": "user", "content": QUESTION}
-END_OF_THOUGHT = "</think>"
+START_OF_THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
 # For templates that write the date, so that the same data gives the same tokens on any day. It is Llama 3's default.
 TODAY = datetime(2024, 7, 26)
 
@@ -39,6 +39,9 @@ class Transcriber:
         if not found:
             raise UserError("The chat template leaves out the assistant's text, so there is nothing to train on.")
         self._end_of_turn = self._through_stop_token(self._closing) or self._stand_in_for_stop_token()
+        if tokenizer.encode(ANSWER + self._end_of_turn, add_special_tokens=False)[-1] not in tokenizer.stop_ids:
+            problem = f"The tokenizer does not read {self._end_of_turn!r} after a reply as its stop token"
+            raise UserError(f"{problem}, so a model tuned with it could never stop.")
 
     def __call__(self, conversation: Conversation) -> list[Transcript]:
         transcripts: list[Transcript] = []
@@ -63,9 +66,10 @@ class Transcriber:
             if as_written or turn == self._after_question([ASKED, without]):
                 raise UserError(f"this chat template would leave out `{key}`. Move it into `content`, or remove it.")
         if as_written:
-            return "", content.removeprefix(self._cue.removeprefix(self._opening)) + self._end_of_turn
+            filler, said = self._after_cue(content)
+            return filler, said + self._end_of_turn
         if not turn.startswith(self._cue):
-            raise UserError(f"the reply could never be generated, since the chat template's prompt ends {self._cue!r}.")
+            raise self._out_of_reach()
 
         turn = turn.removeprefix(self._cue)
         if turn.endswith(self._closing):
@@ -76,6 +80,24 @@ class Transcriber:
         if filler.strip() and turn.startswith(filler) and not content.startswith(filler.strip()):
             return filler, turn.removeprefix(filler)
         return "", turn
+
+    def _after_cue(self, content: str) -> tuple[str, str]:
+        """A reply as it was written, fitted to the think block that the prompt may have opened or closed."""
+        said = content.removeprefix(self._cue.removeprefix(self._opening))
+        if START_OF_THOUGHT not in self._cue:
+            return "", said
+        opens_thought = said.lstrip().startswith(START_OF_THOUGHT)
+        if END_OF_THOUGHT in self._cue:
+            if opens_thought:
+                raise self._out_of_reach()
+            return "", said
+        if opens_thought:
+            return "", said.partition(START_OF_THOUGHT)[2].lstrip()
+        # Left open, the block would make reasoning of the answer.
+        return "" if END_OF_THOUGHT in said else f"\n{END_OF_THOUGHT}\n\n", said
+
+    def _out_of_reach(self) -> UserError:
+        return UserError(f"the reply could never be generated, since the chat template's prompt ends {self._cue!r}.")
 
     def _after_question(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
         text = self._render(messages, add_generation_prompt=add_generation_prompt)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 from scops.config import DataConfig
 from scops.data import open_dataset, open_evaluation
@@ -117,6 +118,31 @@ def test_reasoning_survives_a_template_that_never_shows_it(write, load, byte_tok
     reply = "<think>\nhm\n</think>b"
     [(context, text)] = replies(load(write("a.jsonl", [conversation("a", reply)]), tokenizer), tokenizer)
     assert tokenizer.decode(context).endswith(f"assistant\n{opened}") and opened + text == reply + "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("reply", "given", "learned"),
+    [("b", "<think>\n\n</think>\n\n", "b"), (" <think>hm</think>b", "<think>\n", "hm</think>b")],
+)
+def test_a_think_block_that_the_prompt_opens_is_opened_once_and_closed(
+    write, load, byte_tokenizer, reply, given, learned
+):
+    tokenizer = byte_tokenizer(NO_THOUGHTS + ASSISTANT.replace("assistant\n", "assistant\n<think>\n"))
+    [(context, text)] = replies(load(write("a.jsonl", [conversation("a", reply)]), tokenizer), tokenizer)
+    assert tokenizer.decode(context).endswith(f"assistant\n{given}") and text == f"{learned}<|im_end|>"
+
+
+def test_reasoning_cannot_follow_a_think_block_that_the_prompt_closes(write, load, byte_tokenizer):
+    tokenizer = byte_tokenizer(NO_THOUGHTS + ASSISTANT.replace("assistant\n", "assistant\n<think>\n</think>"))
+    with pytest.raises(UserError, match=r"a\.jsonl:2: the reply could never be generated"):
+        load(write("a.jsonl", [conversation("a", "b"), conversation("a", "<think>\nhm\n</think>b")]), tokenizer)
+
+
+def test_an_end_of_turn_that_is_not_read_as_its_token_is_refused(write, load, byte_tokenizer):
+    tokenizer = byte_tokenizer()
+    tokenizer.backend.add_special_tokens([AddedToken("<|im_end|>", single_word=True, special=True)])
+    with pytest.raises(UserError, match="could never stop"):
+        load(write("a.jsonl", [conversation("a", "b")]), tokenizer)
 
 
 def test_a_reply_that_the_template_refuses_is_named(write, load, byte_tokenizer):
