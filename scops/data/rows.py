@@ -175,6 +175,17 @@ def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
             # A corpus's other columns may be large, and are not worth turning into Python objects.
             wanted = [columns[match["text"]]] if "text" in match else None
             batches = table.iter_batches(batch_size=256, columns=wanted)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate((_less_padding(row) for batch in batches for row in batch.to_pylist()), 1)
         except pyarrow.ArrowException as error:
             raise UserError(f"{file.path} is not a whole Parquet file: {error}") from error
+
+
+def _less_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives each nested object the keys of all the others, as nulls: a tool call gains foreign arguments."""
+
+    def less_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: less_nulls(item) for key, item in value.items() if item is not None}
+        return list(map(less_nulls, value)) if isinstance(value, list) else value
+
+    return {name: less_nulls(value) for name, value in row.items()}

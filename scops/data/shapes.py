@@ -151,14 +151,20 @@ def _turns(row: dict[str, Any], name: str, role: str) -> list[Message]:
 
 
 def _messages(value: Any, name: str) -> list[Message]:
-    if isinstance(value, str):  # in a table's cell
+    items = _parsed(value, list, f"`{name}` must be a list of messages")
+    return [_message(item, f"message {number}") for number, item in enumerate(items, 1)]
+
+
+def _parsed[T](value: Any, kind: type[T], demand: str) -> T:
+    """A list or an object, which a table's cell holds as JSON."""
+    if isinstance(value, str):
         try:
             value = json.loads(value, strict=False)
         except (ValueError, RecursionError) as error:
-            raise BrokenRow(f"`{name}` must be a list of messages, or JSON for one: {error}.") from error
-    if not isinstance(value, list):
-        raise BrokenRow(f"`{name}` must be a list of messages, not {_shown(value)}.")
-    return [_message(item, f"message {number}") for number, item in enumerate(value, 1)]
+            raise BrokenRow(f"{demand}, or JSON for one: {error}.") from error
+    if not isinstance(value, kind):
+        raise BrokenRow(f"{demand}, not {_shown(value)}.")
+    return value
 
 
 def _message(value: Any, what: str) -> Message:
@@ -167,10 +173,23 @@ def _message(value: Any, what: str) -> Message:
     if normal_name(role) not in ROLES:
         raise BrokenRow(f"{what} has the role {_shown(role)}, not system, user, assistant or tool.")
     extras = {key: fields[key] for key in ("reasoning_content", "tool_calls", "tool_call_id") if fields.get(key)}
-    if content is None and "tool_calls" not in extras:
+    if calls := _tool_calls(extras.pop("tool_calls", []), f"`tool_calls` of {what}"):
+        extras["tool_calls"] = calls
+    if content is None and not calls:
         raise BrokenRow(f"{what} has no content.")
     text = "" if content is None else _text(content, what)
     return {"role": ROLES[normal_name(role)], "content": text, "weight": fields.get("weight", 1), **extras}
+
+
+def _tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
+    """OpenAI's form has the arguments as JSON in a string, which most templates would quote a second time."""
+    listed = _parsed(value, list, f"{what} must be a list")
+    calls = [_parsed(call, dict, f"each of {what} must be an object") for call in listed]
+    for call in calls:
+        function = call.get("function", call)
+        if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+            function["arguments"] = _parsed(arguments or {}, dict, f"the arguments in {what} must be an object")
+    return calls
 
 
 def _is_reply(message: Message) -> bool:

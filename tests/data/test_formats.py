@@ -161,6 +161,29 @@ def test_only_weighted_replies_to_a_prompt_are_learned(write):
     assert [value.replies for value in values(path)] == [[4, 6], [5], []]
 
 
+def calling(calls):
+    return {"messages": [*chat(("user", "a")), {"role": "assistant", "content": None, "tool_calls": calls}]}
+
+
+def call(arguments):
+    return [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
+
+
+def test_tool_calls_reach_the_template_as_objects_however_they_were_saved(write):
+    """OpenAI's arguments are JSON in a string, and Parquet gives every call the arguments of all the others."""
+    arguments = [{"city": "Zürich"}, {"days": [{"from": 1}, {"to": 2}]}, {}]
+    for path in (
+        write("objects.jsonl", [calling(call(each)) for each in arguments]),
+        write("openai.jsonl", [calling(call(json.dumps(each) if each else "")) for each in arguments]),
+        write("cells.jsonl", [calling(json.dumps(call(each))) for each in arguments]),
+        write("structs.parquet", parquet([calling(call(each)) for each in arguments])),
+    ):
+        assert [value.messages[1]["tool_calls"] for value in values(path)] == list(map(call, arguments)), path
+    for calls in call("{city"), "f(1)", ["f"]:
+        with pytest.raises(UserError, match=r"bad\.jsonl:1: .*message 2.* must be"):
+            values(write("bad.jsonl", [calling(calls)]))
+
+
 def test_unicode_line_separators_do_not_end_a_row(write):
     text = "a\u2028b\x85c\x0cd"
     for path in write("rows.jsonl", [{"text": text}]), write("rows.csv", f"text\n{text}\n"):
