@@ -21,12 +21,11 @@ from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import hf_name
 from scops.formats.parameters import ParamPath, Shape, StoredTensor, parameter_shapes
 from scops.formats.run import RunRecord, is_run, run_adapter
-from scops.formats.source import ADAPTER_CONFIG, locate
+from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
 from scops.text.json_file import read_json
 
 logger = logging.getLogger(__name__)
 
-PEFT_WEIGHTS = "adapter_model.safetensors"
 # With any of these set, PEFT computes something other than `W x + scale * B A x` with one scale throughout.
 PEFT_VARIANTS = (
     "alora_invocation_tokens",
@@ -58,7 +57,7 @@ def gguf_adapter_name(path: ParamPath) -> str:
 
 def read_adapter(source: str, config: ModelConfig) -> tuple[LoraConfig, dict[str, Any]]:
     """An adapter for a model of this config, as the float32 collection `lora`."""
-    path = locate(source)
+    path = locate_adapter(source)
     if is_run(path):
         lora, lora_params = run_adapter(path)
         if {path: factor.shape for path, factor in flatten_dict(lora_params).items()} != _factor_shapes(config, lora):
@@ -90,13 +89,13 @@ def _read_peft(folder: Path, config: ModelConfig) -> tuple[LoraConfig, Factors]:
         raise ValueError(f"{variants[0]} is not supported; merge it with peft, and load the result")
     if (start := settings.get("init_lora_weights")) not in STARTS_THAT_KEEP_THE_BASE:
         raise ValueError(f"init_lora_weights {start!r} changes the base model; have peft convert it to a plain LoRA")
-    if not (folder / PEFT_WEIGHTS).is_file():
-        raise ValueError(f"{PEFT_WEIGHTS} is missing (a .bin file is a pickle, which can run code, and is never read)")
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise ValueError(f"{ADAPTER_WEIGHTS} is missing; a .bin file is a pickle, which can run code, so is not read")
 
     rank, alpha = fields.size("r", 8), fields.get("lora_alpha", float, 8.0)
     if fields.get("use_rslora", bool, False):
         alpha *= math.sqrt(rank)
-    factors = _match(read_safetensors(folder / PEFT_WEIGHTS), peft_name, config, rank)
+    factors = _match(read_safetensors(folder / ADAPTER_WEIGHTS), peft_name, config, rank)
     lora = LoraConfig(rank, alpha, _targets(factors))
 
     # A pattern or a choice of layers may leave any matrix out. A plain list of names leaves none.

@@ -8,7 +8,7 @@ from scops.formats.gguf.file import sibling_shards
 from scops.formats.hf.model import CONFIG, INDEX, WEIGHTS, read_config, shard_names
 
 HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 DESCRIPTIONS = [
     CONFIG,
     INDEX,
@@ -39,6 +39,12 @@ def locate(source: str | Path, *, weights: bool = True) -> Path:
     return _download_folder(match["repo"], weights)
 
 
+def locate_adapter(source: str) -> Path:
+    """Of a hub folder only the adapter is fetched: its base's config.json, or a merged copy, may lie beside it."""
+    path = locate(source, weights=False)
+    return _download(source, [ADAPTER_WEIGHTS]) if path.is_dir() and not _local(source) else path
+
+
 def _local(source: str | Path) -> Path | None:
     if not str(source):
         raise UserError("no model was named")
@@ -58,10 +64,8 @@ def _download_file(repo: str, name: str) -> Path:
 
 def _download_folder(repo: str, weights: bool) -> Path:
     folder = _download(repo, DESCRIPTIONS)
-    if not weights:
+    if not weights or ((folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists()):
         return folder
-    if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists():
-        return _download(repo, ["adapter_model.safetensors"])
     if not (folder / CONFIG).exists():
         raise UserError(f"{repo} has no {CONFIG}; to load one of its GGUF files, write {repo}:FILE.gguf")
     read_config(folder)  # Refuse another architecture before its weights are downloaded.

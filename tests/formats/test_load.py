@@ -53,6 +53,14 @@ def test_another_architecture_is_refused_before_its_weights_download(hub, edited
     assert not list(cache.glob("*.safetensors"))
 
 
+def test_an_adapter_on_the_hub_may_come_with_its_bases_config(hub, shared, peft, transformers, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(shared / "models/llama")
+    peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    base.config.save_pretrained(tmp_path / "adapter")
+    hub(tmp_path / "adapter")
+    assert load_model(shared / "models/llama", adapter="owner/name").lora.rank == 4
+
+
 def test_a_gguf_on_the_hub(hub, shared):
     cache = hub(shared / "models")
     assert load_model("owner/name:qwen3-Q6_K.gguf").config.architecture == "qwen3"

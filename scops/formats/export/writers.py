@@ -8,7 +8,7 @@ import gguf
 from flax.traverse_util import flatten_dict
 
 from scops.errors import UserError
-from scops.formats.adapters import PEFT_WEIGHTS, gguf_adapter_name, peft_name
+from scops.formats.adapters import gguf_adapter_name, peft_name
 from scops.formats.dtypes import resolve_dtype
 from scops.formats.export.containers import write_gguf, write_safetensors
 from scops.formats.export.destination import base_locations
@@ -22,7 +22,7 @@ from scops.formats.hf.layout import hf_name
 from scops.formats.hf.model import CONFIG, WEIGHTS
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import ParamPath
-from scops.formats.source import ADAPTER_CONFIG, HUB_SOURCE, locate
+from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HUB_SOURCE, locate
 
 INHERITED = ("general.license", "general.sampling.")  # prefixes of the keys that a GGUF hands on to its export
 
@@ -56,7 +56,7 @@ def write_peft_adapter(model: LoadedModel, folder: Path, target: str) -> None:
     }
     _start_folder(model, folder, ADAPTER_CONFIG, config)
     write_safetensors(
-        folder / PEFT_WEIGHTS, {peft_name(path): tensor for path, tensor in _factors(model, target).items()}
+        folder / ADAPTER_WEIGHTS, {peft_name(path): tensor for path, tensor in _factors(model, target).items()}
     )
 
 
