@@ -77,6 +77,7 @@ def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
     if not (reader := _row_reader(file, shapes)):
         yield from _plain_text(file, verbatim)
         return
+    unread = None
     for line, row in reader(file, shapes):
         place = f"{file.path}:{line}"
         try:
@@ -87,6 +88,8 @@ def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
         if first_invalid(text) is not None:
             raise UserError(f"{place}: {NOT_UNICODE}")
         if isinstance(value, Conversation):
+            if not unread and (unread := shapes.unread_prompt(row)):
+                log.warning("%s: `%s` is not read. data.fields.prompt can name the field to read.", place, unread)
             yield Item(place, value)
         elif value.strip():
             blocks = (value[start : start + PIECE] for start in range(0, len(value), PIECE))

@@ -20,6 +20,7 @@ NAMES = {
 }
 SHAPES = (("messages",), ("prompt", "response"), ("text",))  # Alpaca's rows have a `text` too, so it comes last.
 CONTEXT = ("input", "context")  # the material that a prompt is about
+HISTORY = "history"  # earlier turns, in a layout that differs from one data set to the next
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -104,6 +105,17 @@ class RowShapes:
         first = max(len(given), next(asked, len(messages)))
         replies = [index for index in range(first, len(messages)) if _is_reply(messages[index])]
         return Conversation([_less_weight(message) for message in messages], replies)
+
+    def unread_prompt(self, value: Any) -> str | None:
+        """A field of a row that looks like a part of its prompt, but is left out. A prompt that was named has none."""
+        if not isinstance(value, dict) or "prompt" in self.fields:
+            return None
+        row = _present(value, "a row")
+        if prompt := (self.match(row) or {}).get("prompt"):
+            for name in (*NAMES["prompt"], HISTORY):
+                if name not in CONTEXT and row.get(name) not in (None, "", "[]", [], row[prompt]):
+                    return name
+        return None
 
     def _prompt(self, row: dict[str, Any], name: str) -> list[Message]:
         messages = _turns(row, name, "user")

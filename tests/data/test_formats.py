@@ -184,6 +184,16 @@ def test_tool_calls_reach_the_template_as_objects_however_they_were_saved(write)
             values(write("bad.jsonl", [calling(calls)]))
 
 
+@pytest.mark.parametrize("extra", [{"question": "Who hoots?"}, {"history": [["Hello", "Hi"]]}])
+def test_a_part_of_the_prompt_that_is_not_read_is_named_once(write, caplog, extra):
+    row = {"instruction": "Answer.", "input": "", "output": "The owl.", "id": 7}
+    path = write("rows.jsonl", [row | {"history": [], "prompt": "Answer."}, row | extra, row | extra])
+    values(path, prompt="instruction")
+    assert not caplog.text
+    values(path)
+    assert caplog.text.count("is not read") == 1 and f"rows.jsonl:2: `{min(extra)}`" in caplog.text
+
+
 def test_unicode_line_separators_do_not_end_a_row(write):
     text = "a\u2028b\x85c\x0cd"
     for path in write("rows.jsonl", [{"text": text}]), write("rows.csv", f"text\n{text}\n"):
