@@ -19,7 +19,7 @@ BLOCK = 1 << 20
 DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # how far down a header may stand
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # `cat` leaves the byte-order marks of the files that it joins
-ARRAY_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from)"\s*:[^\n]*\][ \t]*(\n|$)')
+ARRAY_OF_MESSAGES = re.compile(r'\[\s*\{\s*(?>("(content|value)"[^\n]*?)?"(role|from)"\s*:)[^\n]*\][ \t]*(\n|$)')
 
 
 class Spelled(float):

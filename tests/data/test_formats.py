@@ -51,6 +51,7 @@ EXPECTED = [chat(("user", question), ("assistant", answer)) for question, answer
 SHAPES = {
     "messages": lambda q, a: {"messages": chat(("user", q), ("assistant", a))},
     "bare messages": lambda q, a: chat(("user", q), ("assistant", a)),
+    "bare, content first": lambda q, a: [{"content": q, "role": "user"}, {"content": a, "role": "assistant"}],
     "parts": lambda q, a: {"messages": chat(("user", [{"type": "text", "text": c} for c in q]), ("assistant", a))},
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a, "text": "both, in another template"},
