@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from model.cache import KVCache, LayerCache
 from model.config import LoraConfig, ModelConfig
 from model.layers import INIT_STD, Linear, RMSNorm, Spec, project
+from model.repetition import traced_once
 from model.rope import Rotation
 from pallas_ops import cache_attention, flash_attention, linear_cross_entropy
 from pallas_ops.dispatch import quiet
@@ -161,7 +162,7 @@ class Transformer(nn.Module):
 
     def _layers(self, tokens: jax.Array, at: Placement, cache: KVCache | None = None) -> tuple[jax.Array, Any]:
         x, stream, caches = self.embed_tokens.lookup(tokens), None, []
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(traced_once(self.layers, x)):
             if self.remat == "full" and stream is not None:
                 x, stream = x + stream, None  # Save one array a layer, not two.
             x, stream, written = layer(x, stream, at, cache.layers[index] if cache else None)

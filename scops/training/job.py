@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -50,7 +51,7 @@ class Job:
 
     @cached_property
     def state_shapes(self) -> TrainState:
-        return placed(jax.eval_shape(self._initial_state, self.inherited, jnp.uint32(0)), self.mesh)
+        return placed(jax.eval_shape(self._create, self.inherited, jnp.uint32(0)), self.mesh)
 
     @cached_property
     def batch_shapes(self) -> Batch:
@@ -60,7 +61,7 @@ class Job:
     def initial_state(self) -> TrainState:
         """Made on the devices, each shard where it will stay. This uses up `inherited`."""
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
-        create = jax.jit(self._initial_state, donate_argnums=0, out_shardings=shardings)
+        create = jax.jit(self._create, donate_argnums=0, out_shardings=shardings)
         return create(self.inherited, jnp.uint32(self.config.seed))
 
     def batch(self, step: int) -> Batch:
@@ -68,10 +69,16 @@ class Job:
         size = self.config.train.batch_size
         return self.train.batch(step - 1, size, own_rows(size, self.mesh))
 
-    def _initial_state(self, inherited: Variables, seed: jax.Array) -> TrainState:
-        collection = "lora" if self.config.lora else "params"
-        weights = inherited or {collection: self.step.model.initial_variables(jax.random.key(seed))[collection]}
-        return self.step.initial_state(jax.tree.map(lambda weight: weight.astype(jnp.float32), weights))
+    @cached_property
+    def _create(self) -> Callable[[Variables, jax.Array], TrainState]:
+        """One jitted function, so that its shapes and its values come from the same trace."""
+        step, collection = self.step, "lora" if self.config.lora else "params"
+
+        def create(inherited: Variables, seed: jax.Array) -> TrainState:
+            weights = inherited or {collection: step.model.initial_variables(jax.random.key(seed))[collection]}
+            return step.initial_state(jax.tree.map(lambda weight: weight.astype(jnp.float32), weights))
+
+        return jax.jit(create)
 
 
 def prepare(
