@@ -10,7 +10,7 @@ import typer
 from scops.cli.evaluate import evaluate
 from scops.cli.export import export
 from scops.cli.infer import infer
-from scops.cli.notices import notices_on_stderr
+from scops.cli.notices import discard, notices_on_stderr, notify
 from scops.cli.plot import plot
 from scops.cli.profile import profile
 from scops.cli.trace import trace
@@ -42,13 +42,19 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     for name in [command] if command else COMMANDS:
         app.command(name)(COMMANDS[name])
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot.
+        # A model may write what the locale cannot. Line by line, a failed write is met here and not as Python exits.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         with notices_on_stderr():
             typer.main.get_command(app).main(args)
     except UserError as error:
         _fail(str(error))
     except OSError as error:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            discard(sys.stdout)
+            _fail(f"standard output: {error.strerror}")
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except ValueError as error:
         from pallas_ops.dispatch import UnsupportedError
@@ -63,5 +69,5 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    notify(f"error: {message}")
     sys.exit(2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from scops.cli.options import Adapter, Json, Kernels, Model, prepare
+from scops.cli.options import Adapter, Json, Kernels, Model, not_empty, prepare
 
 if TYPE_CHECKING:
     from scops.text import Tokenizer
@@ -22,7 +22,9 @@ TYPES = "f32, f16 or bf16, and in a GGUF also q8_0, q6_k, q5_k_m or q4_k_m"
 def export(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="A name ending in .gguf, or else a Hugging Face folder.")],
-    quantize: Annotated[str | None, Option(metavar="TYPE", help=f"How to store the weights: {TYPES}.")] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="TYPE", callback=not_empty, help=f"How to store the weights: {TYPES}.")
+    ] = None,
     adapter_only: Annotated[bool, Option("--adapter-only", help="Write the adapter alone, not merged.")] = False,
     force: Annotated[bool, Option("--force", help="Replace OUT if it exists.")] = False,
     dtype: Annotated[

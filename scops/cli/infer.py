@@ -68,8 +68,8 @@ def _sources(prompt: str | None, chat: str | None, file: Path | None) -> dict[st
         return {"--chat": [{"role": "user", "content": chat}]}
     if file is not None:
         return read_prompts(file)
-    if sys.stdin.isatty():
+    if sys.stdin and sys.stdin.isatty():  # It is None when closed.
         return {}
-    if not (piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")):
+    if not sys.stdin or not (piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")):
         raise UserError("there is no prompt: give --prompt, --chat or --prompts, or pipe in some text")
     return {"standard input": piped}

@@ -2,15 +2,32 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+
+def notify(message: str) -> None:
+    """A message that cannot be shown is dropped: Ctrl-C ends the `tee` after a run too, and the run must still save."""
+    try:
+        # Looked up each time, since a progress bar swaps sys.stderr to print above itself.
+        print(message, file=sys.stderr)
+    except OSError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """Point a broken stream at nothing. Python would otherwise fail on its buffer once more, as it exits."""
+    with Path(os.devnull).open("wb") as nothing:
+        os.dup2(nothing.fileno(), stream.fileno())
 
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time, since a progress bar swaps sys.stderr to print above itself.
-        print(prefix + self.format(record), file=sys.stderr)
+        notify(prefix + self.format(record))
 
 
 @contextlib.contextmanager

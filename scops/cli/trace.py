@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, load, prepare, tokenizer_of
+from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, load, not_empty, prepare, tokenizer_of
 from scops.cli.tables import table
 from scops.errors import UserError
 
@@ -23,10 +23,19 @@ def trace(
     prompt: Annotated[str | None, Option(metavar="TEXT", help="Run this text.")] = None,
     chat: Annotated[str | None, Option(metavar="TEXT", help="Run this, through the chat template.")] = None,
     against: Annotated[
-        str | None, Option(metavar="MODEL", help="Compare with this model. --adapter and --quantize leave it alone.")
+        str | None,
+        Option(
+            metavar="MODEL",
+            callback=not_empty,
+            help="Compare with this model. --adapter and --quantize leave it alone.",
+        ),
     ] = None,
-    against_kernels: Annotated[str | None, Option(metavar="NAME", help="Compare with these kernels.")] = None,
-    against_dtype: Annotated[str | None, Option(metavar="NAME", help="Compare with this dtype.")] = None,
+    against_kernels: Annotated[
+        str | None, Option(metavar="NAME", callback=not_empty, help="Compare with these kernels.")
+    ] = None,
+    against_dtype: Annotated[
+        str | None, Option(metavar="NAME", callback=not_empty, help="Compare with this dtype.")
+    ] = None,
     top: Annotated[int, Option(min=1, metavar="N", help="How many predictions to show.")] = 5,
     save: Annotated[Path | None, Option(metavar="FILE.npz", help="Save the arrays, for numpy.load.")] = None,
     dtype: Dtype = "auto",
@@ -41,7 +50,7 @@ def trace(
     if save and save.suffix != ".npz":
         raise UserError(f"--save needs a name that ends in .npz, not {save}")
     other_dtype, other_kernels = against_dtype or dtype, against_kernels or kernels
-    prepare(other_dtype, other_kernels)
+    prepare(other_dtype, other_kernels, "--against-kernels" if against_kernels else "--kernels")
     from scops.generation import Prompt
     from scops.inspection.states import capture
 

@@ -82,6 +82,8 @@ def test_a_chat_forgets_its_oldest_turns_and_outlives_a_line_that_is_too_long(sc
         (("--prompt", "a", "--kernels", "pallas", "--dtype", "float32"), "--kernels pallas needs"),
         (("--prompt", "\udcff"), "--prompt: the text is not valid Unicode"),
         (("--prompts", "absent.txt"), "absent.txt"),
+        (("--prompt", "a", "--adapter", ""), "--adapter is empty"),
+        (("--prompt", "a", "--quantize", ""), "--quantize is empty"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(scops, llama, options, message):

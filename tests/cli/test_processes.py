@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,21 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def python(*args, folder):
+def start(*args, folder, **options):
     environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(ROOT)}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    environment.pop("PYTHONUNBUFFERED", None)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.Popen([sys.executable, *map(str, args)], cwd=folder, env=environment, text=True, **options)
+
+
+def python(*args, folder, **options):
+    with start(*args, folder=folder, **options) as process:
+        try:
+            out, err = process.communicate(timeout=600)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(args, process.returncode, out, err)
 
 
 @pytest.mark.parametrize("program", [("-m", "scops.cli"), (ROOT / "train.py",), (ROOT / "infer.py",)])
@@ -31,6 +42,49 @@ def test_a_mistake_shows_no_traceback(tmp_path):
     done = python(ROOT / "train.py", "tiny", "train.stpes=3", folder=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "stpes" in done.stderr
+
+
+def test_a_closed_standard_input_is_a_missing_prompt(tmp_path):
+    done = python(ROOT / "infer.py", "model.gguf", folder=tmp_path, preexec_fn=lambda: os.close(0))
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "there is no prompt" in done.stderr
+
+
+@pytest.fixture
+def plot(tmp_path):
+    """The quickest command that prints a result."""
+    line = {"step": 1, "loss": 1.0, "grad_norm": 1.0, "lr": 1.0, "tokens": 1, "tokens_per_second": 1.0}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(line) + "\n")
+    return lambda stdout: python("-m", "scops.cli", "plot", ".", folder=tmp_path, stdout=stdout)
+
+
+def test_a_result_that_nobody_reads_ends_the_command_quietly(plot):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        done = plot(pipe)
+    assert done.returncode == 1
+    assert "Broken" not in done.stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_result_that_does_not_fit_on_the_disk_is_an_error(plot):
+    with Path("/dev/full").open("w") as full:
+        done = plot(full)
+    assert done.returncode == 2
+    assert done.stderr.endswith("error: standard output: No space left on device\n")
+
+
+def test_a_run_saves_when_its_log_is_stopped_with_it(tmp_path):
+    """As in `scops train ... 2>&1 | tee log`, where Ctrl-C reaches both."""
+    (tmp_path / "text.txt").write_text("The owl hoots at night. " * 500)
+    settings = "data.train=text.txt", "data.seq_len=16", "model.layers=1", "train.log_every=1"
+    with start(ROOT / "train.py", "tiny", *settings, folder=tmp_path) as process:
+        assert any(line.startswith("step 2/") for line in process.stderr)
+        process.stderr.close()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(timeout=600) == 128 + signal.SIGTERM
+    assert list((tmp_path / "runs" / "tiny" / "checkpoints").glob("*/checksums.json"))
 
 
 @pytest.mark.slow
