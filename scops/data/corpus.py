@@ -163,12 +163,11 @@ def _rendered(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Rendered]
 
 def _encode_chat(tokenizer: Tokenizer, group: list[Rendered]) -> Arrays:
     ids: list[int] = []
-    first = [tokenizer.bos_id] if tokenizer.bos_id is not None and tokenizer.adds_bos else []
     flags, examples = [np.empty(0, bool)], []
     encodings = tokenizer.backend.encode_batch([example.text for example in group], add_special_tokens=False)
     for example, encoding in zip(group, encodings, strict=True):
         own = encoding.ids
-        bos = [] if own[:1] == first else first
+        bos = tokenizer.missing_bos(own)
         starts, ends = np.array([(0, 0)] * len(bos) + encoding.offsets).T
         is_target = np.zeros(len(starts), bool)
         for start, end in example.targets:

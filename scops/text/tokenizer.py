@@ -100,12 +100,13 @@ class Tokenizer:
         )
 
     def encode_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
-        """With one BOS, whether the template writes it, the tokenizer adds it, or both."""
         text = self.render_chat(messages, add_generation_prompt=add_generation_prompt)
         ids = self.encode(text, add_special_tokens=False)
-        if self.bos_id is not None and self.adds_bos and ids[:1] != [self.bos_id]:
-            return [self.bos_id, *ids]
-        return ids
+        return self.missing_bos(ids) + ids
+
+    def missing_bos(self, ids: list[int]) -> list[int]:
+        """What gives a rendered conversation one BOS, whether the template writes it, the tokenizer adds it or both."""
+        return [self.bos_id] if self.bos_id is not None and self.adds_bos and ids[:1] != [self.bos_id] else []
 
     def save(self, folder: Path | str) -> None:
         """Write Hugging Face's files. The stop ids go in generation_config.json."""
