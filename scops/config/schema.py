@@ -202,8 +202,6 @@ class Config:
         check = _Checks(self, "")
         check.require("out", bool(self.out), "a folder")
         check.require("seed", 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
-        if self.lora is not None:
-            _Checks(self.lora, "lora.").positive("alpha")
         if self.lora is not None and self.model.source is None:
             raise SettingError("lora", "needs a model.source to adapt")
         if self.lora is None and self.model.quantize is not None:

@@ -114,7 +114,7 @@ def _read_gguf(path: Path, config: ModelConfig) -> tuple[LoraConfig, Factors]:
     fields = Fields(file.metadata)
     if (fields.get("general.type", str, ""), fields.get("adapter.type", str, "")) != ("adapter", "lora"):
         raise ValueError("this GGUF holds no LoRA adapter")
-    if (architecture := fields.get("general.architecture", str)) != config.architecture.replace("mistral", "llama"):
+    if (architecture := fields.get("general.architecture", str)) != ARCHITECTURES[config.architecture]:
         raise ValueError(f"it is for a {architecture} model, not a {config.architecture} one")
     for key, value in file.metadata.items():
         if key.endswith(("alora.invocation_tokens", "use_rslora")) and value is not False:

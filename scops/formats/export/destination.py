@@ -1,12 +1,12 @@
 """Where an export may go, and how it gets there whole or not at all."""
 
-import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from scops.errors import UserError
+from scops.formats.checkpoints import flush
 from scops.formats.run import CHECKPOINTS, TOKENIZER, RunRecord, is_run
 
 # A folder is a model or an adapter only while it has one of these.
@@ -62,14 +62,13 @@ def staged(out: Path, *, force: bool) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(".partial", f"{target.name}.", target if in_use else target.parent) as scratch:
         draft = Path(scratch, out.name or "draft")
         yield draft
-        for path in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
-            _sync(path)
+        flush([*draft.iterdir(), draft] if draft.is_dir() else [draft])
         if in_use:
             _replace_files(draft, target)
         else:
             check_destination(out, force=force)  # Something else may have taken the name meanwhile.
             draft.replace(target)
-    _sync(target if in_use else target.parent)
+    flush([target if in_use else target.parent])
 
 
 def _replace_files(draft: Path, folder: Path) -> None:
@@ -79,11 +78,3 @@ def _replace_files(draft: Path, folder: Path) -> None:
             path.unlink()
     for path in sorted(draft.iterdir(), key=lambda path: path.name in CONFIGS):
         path.replace(folder / path.name)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

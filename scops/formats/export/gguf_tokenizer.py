@@ -39,12 +39,12 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
         else:
             types.append(TokenType.NORMAL)
 
-    describe = _sentencepiece if state["model"]["byte_fallback"] else _byte_level
+    is_sentencepiece = state["model"]["byte_fallback"]
     plain, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     values = {
         "tokens": tokens,
         "token_type": types,
-        **describe(tokenizer, state, tokens, types),
+        **(_sentencepiece(tokenizer, state, tokens, types) if is_sentencepiece else _byte_level(tokenizer, state)),
         "bos_token_id": tokenizer.bos_id,
         "padding_token_id": tokenizer.pad_id,
         **_stops(tokenizer, tokens),
@@ -56,9 +56,7 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
     return {key: value for key, value in metadata.items() if value is not None}
 
 
-def _byte_level(
-    tokenizer: Tokenizer, state: dict[str, Any], tokens: list[str], types: list[TokenType]
-) -> dict[str, Any]:
+def _byte_level(tokenizer: Tokenizer, state: dict[str, Any]) -> dict[str, Any]:
     if (name := pre_tokenizer_name(tokenizer.backend)) is None:
         raise _unsupported(f"its pre-tokenizer is none of {', '.join(PRE_TOKENIZERS)}")
     # Qwen's NFC passes: llama.cpp skips it for Qwen's own files too, and nearly all text is in that form.
