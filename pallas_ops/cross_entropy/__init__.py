@@ -49,7 +49,7 @@ def linear_cross_entropy(
         obstacle = obstacle or f"needs a vocabulary in multiples of {pallas.VOCABULARY_UNIT}, not {vocabulary}"
     chosen = choose("cross-entropy", implementation, {"pallas": obstacle})
     if isinstance(head, QuantizedWeight):
-        head = expand(head, jax.lax.stop_gradient(x), chosen)
+        head = expand(head, jax.lax.stop_gradient(x))
 
     known = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32)
     row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients

@@ -39,7 +39,7 @@ def quantized_matmuls(
     return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
 
-def expand(weight: QuantizedWeight, before: jax.Array, implementation: str) -> jax.Array:
+def expand(weight: QuantizedWeight, before: jax.Array) -> jax.Array:
     """The dense weight, made just before it meets `before`.
 
     Without the barriers XLA would expand every weight early, or once for both passes, and hold them all.
@@ -51,7 +51,7 @@ def expand(weight: QuantizedWeight, before: jax.Array, implementation: str) -> j
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _matmuls(implementation: str, x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
     if implementation == "xla" or not 0 < len(x) <= MATVEC_ROWS:
-        return [dense_matmul(x, expand(weight, x, implementation)) for weight in weights]
+        return [dense_matmul(x, expand(weight, x)) for weight in weights]
     multiply = _triton_matvec if implementation == "triton" else matvec
     parts = [multiply(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)]
     return [jnp.concatenate(products) for products in zip(*parts, strict=True)]
@@ -69,13 +69,9 @@ def _forward(
     return _matmuls(implementation, x, weights), weights
 
 
-def _backward(
-    implementation: str, weights: tuple[QuantizedWeight, ...], cotangents: list[jax.Array]
-) -> tuple[jax.Array, None]:
-    pairs = zip(cotangents, weights, strict=True)
-    return functools.reduce(
-        jnp.add, (dense_matmul(dy, expand(weight, dy, implementation).T) for dy, weight in pairs)
-    ), None
+def _backward(_: str, weights: tuple[QuantizedWeight, ...], cotangents: list[jax.Array]) -> tuple[jax.Array, None]:
+    parts = (dense_matmul(dy, expand(weight, dy).T) for dy, weight in zip(cotangents, weights, strict=True))
+    return functools.reduce(jnp.add, parts), None
 
 
 _matmuls.defvjp(_forward, _backward)
