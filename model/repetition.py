@@ -8,6 +8,8 @@ import flax.linen as nn
 import jax
 from flax.linen.module import _global_interceptor_stack as interceptors
 
+from model.sharding import paced
+
 
 def traced_once(layers: Sequence[nn.Module], x: jax.Array) -> Sequence[Callable[..., Any]]:
     """The layers, as calls to one jitted function. Those with the same fields and types of weights share a trace.
@@ -22,8 +24,11 @@ def traced_once(layers: Sequence[nn.Module], x: jax.Array) -> Sequence[Callable[
     def shared(unbound: nn.Module, *arguments: Any) -> Any:
         return unbound.apply(*arguments)
 
-    def call(layer: nn.Module) -> Callable[..., Any]:
-        unbound = layer.clone(parent=None, name=None)
-        return jax.named_call(lambda *arguments: shared(unbound, layer.variables, *arguments), name=layer.name)
+    variables = [layer.variables for layer in layers] + [{}]
 
-    return [call(layer) for layer in layers]
+    def call(index: int, x: jax.Array, *arguments: Any) -> Any:
+        variables[index + 1], x = paced(variables[index + 1], x)
+        with jax.named_scope(str(layers[index].name)):
+            return shared(layers[index].clone(parent=None, name=None), variables[index], x, *arguments)
+
+    return [functools.partial(call, index) for index in range(len(layers))]

@@ -93,6 +93,16 @@ def gathered(weight: Any, dtype: DTypeLike) -> Any:
     return jax.tree.map(lambda p: _gather(p.array, p.axis) if _is_shard(p) else p, weight, is_leaf=_is_shard)
 
 
+def paced(later: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+    """Tie the next layer's shards to this layer's input, which keeps the traffic within a layer of the arithmetic.
+
+    They are gathered no sooner than x is made, and their gradients are scattered before x's is used. Left to itself,
+    XLA puts the scatters off, and holds many layers' whole gradients.
+    """
+    is_sharded = any(map(_is_shard, jax.tree.leaves(later, _is_shard)))
+    return lax.optimization_barrier((later, x)) if is_sharded else (later, x)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _gather_as(dtype: DTypeLike, axis: int, array: jax.Array) -> jax.Array:
     """A float32 weight travels as the 16 bits that will be used, but its gradient is summed in float32."""

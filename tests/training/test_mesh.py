@@ -36,8 +36,8 @@ def one_device_mesh(_config=None):
     return mesh_of(jax.devices(), 1, 1)
 
 
-def pallas_step(kind, remat="full", shape=SHAPE):
-    model = Transformer(shape, jnp.bfloat16, "pallas", LoraConfig(rank=8) if kind == "qlora" else None, remat)
+def pallas_step(kind, remat="full"):
+    model = Transformer(SHAPE, jnp.bfloat16, "pallas", None if kind == "full" else LoraConfig(rank=8), remat)
     return Step(model, *choose_optimizer(OptimizerConfig(), 10, None), clip_norm=1.0)
 
 
@@ -84,14 +84,16 @@ def test_on_a_gpu_a_whole_run_takes_the_sharded_path(gpu, small, logged, monkeyp
     assert len(plain) == 12 and sharded == [pytest.approx(line, rel=2e-2) for line in plain]
 
 
-@KINDS
+@pytest.mark.parametrize("kind", ["full", "lora", "qlora"])
 def test_the_sharded_step_lowers_for_cuda_and_moves_no_activations(kind):
     def pack(weight):
+        if kind == "lora":
+            return weight
         data = jax.ShapeDtypeStruct((weight.size // 256 * 144,), jnp.uint8)
         return jax.eval_shape(lambda data: QuantizedWeight.from_ggml(data, "Q4_K", weight.shape), data)
 
     mesh = EIGHT
-    step = dataclasses.replace(pallas_step(kind, shape=dataclasses.replace(SHAPE, layers=1)), mesh=mesh)
+    step = dataclasses.replace(pallas_step(kind), mesh=mesh)
     weights, frozen = split(jax.eval_shape(step.model.initial_variables, jax.random.key(0)), pack)
     state = placed(jax.eval_shape(step.initial_state, weights), mesh)
     batch = Batch(*(jax.ShapeDtypeStruct((8, LENGTH), dtype, sharding=by_rows(mesh)) for dtype in ("i4", "i4", bool)))
