@@ -28,8 +28,10 @@ from pallas_ops.quantized.kinds import KINDS
 from scops.config import OptimizerConfig
 from scops.data import Batch
 from scops.formats.quantize import kind_in_mix
+from scops.runtime import CUBLAS_ONLY
+from scops.training.memory import CompiledStep
 from scops.training.optimizer import choose_optimizer
-from scops.training.placement import by_rows, device_bytes, placed, whole
+from scops.training.placement import by_rows, device_bytes, placed
 from scops.training.step import Step
 
 H100 = """
@@ -58,7 +60,7 @@ INSTRUCTION = re.compile(
 GROUPS = re.compile(r"replica_groups=(?:mesh\[.*?\] \{(?P<axes>.*?)\}|\{\{(?P<listed>.*?)\}|\[\d+,(?P<size>\d+)\])")
 
 
-def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> tuple[jax.stages.Compiled, int]:
+def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> tuple[CompiledStep, int]:
     """The step, and the bytes of weights and optimizer state on each device."""
 
     def packed(path: Any, weight: Any) -> Any:
@@ -74,10 +76,8 @@ def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> t
     frozen = placed({"params": path_aware_map(packed, weights.pop("params"))} if qlora else {}, mesh)
     state = placed(jax.eval_shape(step.initial_state, weights), mesh)
     rows: Any = partial(jax.ShapeDtypeStruct, (mesh.size * ROWS_A_DEVICE, LENGTH), sharding=by_rows(mesh))
-    outputs = jax.tree.map(lambda leaf: leaf.sharding, state), whole(mesh)
-    jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=outputs)
-    lowered = jitted.lower(state, frozen, Batch(rows(jnp.int32), rows(jnp.int32), rows(bool)))
-    return lowered.compile(), device_bytes((state, frozen))
+    batch = Batch(rows(jnp.int32), rows(jnp.int32), rows(bool))
+    return CompiledStep.of(step, state, frozen, batch, CUBLAS_ONLY), device_bytes((state, frozen))
 
 
 def traffic(program: str, mesh: Mesh) -> Counter[str]:
@@ -114,10 +114,7 @@ def main() -> None:
         devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology=hosts).devices
         mesh = mesh_of(devices, data, fsdp)
         compiled, resident = compile_for(mesh, shape, qlora=options.kind == "qlora", remat=options.remat)
-        sizes: Any = compiled.memory_analysis()
-        need = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
-        need += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        figures = {"state": resident, "in all": need} | traffic(compiled.as_text() or "", mesh)
+        figures = {"state": resident, "in all": compiled.need} | traffic(compiled.run.as_text() or "", mesh)
         print(name, *(f"{what} {size / 2**30:.2f} GiB" for what, size in figures.items()), sep="  ", flush=True)
 
 

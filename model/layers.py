@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 from model.config import LoraConfig, ModelConfig
 from model.sharding import gathered
-from pallas_ops import QuantizedWeight, rms_norm
+from pallas_ops import rms_norm
 from pallas_ops.precision import dense_matmul
-from pallas_ops.quantized import quantized_matmuls
+from pallas_ops.quantized import is_packed, quantized_matmuls
 
 INIT_STD = 0.02
 
@@ -65,7 +65,7 @@ class Linear(nn.Module):
 
     def lookup(self, tokens: jax.Array) -> jax.Array:
         """The matrix's rows, as an embedding."""
-        if isinstance(self.weight, QuantizedWeight):
+        if is_packed(self.weight):
             return self.weight.take(tokens, self.spec.dtype)
         return self.weight[tokens].astype(self.spec.dtype)
 
@@ -91,11 +91,11 @@ def _widen(narrow: jax.Array, b: jax.Array) -> jax.Array:
 
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     """Apply layers that share an input. When decoding, quantized ones then share a kernel."""
-    packed = [layer.weight for layer in layers if isinstance(layer.weight, QuantizedWeight)]
+    packed = [layer.weight for layer in layers if is_packed(layer.weight)]
     implementation = layers[0].spec.implementation("matmul")
     products = iter(quantized_matmuls(x, packed, implementation=implementation) if packed else ())
     return [
-        layer.finish(x, next(products) if isinstance(layer.weight, QuantizedWeight) else dense_matmul(x, layer.weight))
+        layer.finish(x, next(products) if is_packed(layer.weight) else dense_matmul(x, layer.weight))
         for layer in layers
     ]
 

@@ -62,10 +62,9 @@ def _backward(
 ) -> tuple[jax.Array | None, ...]:
     q, k, v, segments, out, log_totals = saved
     deltas = (out.astype(jnp.float32) * d_out).sum(-1).swapaxes(1, 2)
-    streamed = Streamed(q, d_out, log_totals, deltas)
-    return *backward(
-        streamed, k, v, segments, causal=causal, scale=scale, tuning=tuning, repeatable=repeatable.value
-    ), None
+    streamed, in_order = Streamed(q, d_out, log_totals, deltas), repeatable.value
+    dq, dk, dv = backward(streamed, k, v, segments, causal=causal, scale=scale, tuning=tuning, repeatable=in_order)
+    return dq, dk, dv, None
 
 
 _attention.defvjp(_forward, _backward)

@@ -27,6 +27,6 @@ def cache_attention(
     obstacle = dtype_obstacle(q.dtype) or head_size_obstacle(dim)
     if capacity % pallas.BLOCK or q.shape[1] > pallas.ROWS * kv_heads:
         obstacle = f"needs a capacity in multiples of {pallas.BLOCK} and at most {pallas.ROWS} heads to a KV head"
-    if choose("attention", implementation, {"pallas": obstacle}) == "pallas":
+    if choose("cache attention", implementation, {"pallas": obstacle}) == "pallas":
         return pallas.cache_attention(q, keys, values, lengths)
     return attend(q[:, None], keys, values, jnp.arange(capacity) < lengths[:, None, None], dim**-0.5)[:, 0]

@@ -10,9 +10,9 @@ from pallas_ops.dispatch import choose, dtype_obstacle, triton_obstacle
 from pallas_ops.precision import dense_matmul, floats
 from pallas_ops.quantized.matvec import matvec
 from pallas_ops.quantized.ptx import MAX_VECTORS
-from pallas_ops.quantized.weight import QuantizedWeight
+from pallas_ops.quantized.weight import QuantizedWeight, is_packed
 
-__all__ = ["QuantizedWeight", "quantized_matmul", "quantized_matmuls"]
+__all__ = ["QuantizedWeight", "is_packed", "quantized_matmul", "quantized_matmuls"]
 
 MATVEC_ROWS = 4 * MAX_VECTORS  # Beyond this, reading the weights again for every 8 rows costs more than expanding them.
 
@@ -29,7 +29,7 @@ def quantized_matmuls(
     x: jax.Array, weights: Sequence[QuantizedWeight], *, implementation: str = "auto"
 ) -> list[jax.Array]:
     """`quantized_matmul` with each weight, of any mix of types. A few rows take one kernel for them all."""
-    if not all(isinstance(weight, QuantizedWeight) for weight in weights):
+    if not all(map(is_packed, weights)):
         raise TypeError("a weight must be a QuantizedWeight; for a dense one, use x @ weight.T")
     if any(x.shape[-1:] != weight.shape[1:] for weight in weights):
         raise ValueError(f"x {x.shape} must end in the columns of the weights {[weight.shape for weight in weights]}")

@@ -9,7 +9,7 @@ with 16 / b slices side by side in its bits. So one shift and one mask turn a 32
 import dataclasses
 import functools
 import math
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -108,6 +108,11 @@ class QuantizedWeight:
     @property
     def nbytes(self) -> int:
         return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self.tiles))
+
+
+def is_packed(node: object) -> TypeGuard[QuantizedWeight]:
+    """As `is_leaf`, this keeps a tree's quantized weights whole."""
+    return isinstance(node, QuantizedWeight)
 
 
 @functools.partial(jax.jit, static_argnames="kind")

@@ -24,6 +24,10 @@ class Batch(NamedTuple):
     positions: np.ndarray | None = None
     segment_ids: np.ndarray | None = None  # -1 for padding
 
+    def count_tokens(self) -> int:
+        """Less the padding."""
+        return self.tokens.size if self.segment_ids is None else int((self.segment_ids >= 0).sum())
+
 
 @dataclass(frozen=True)
 class Stats:

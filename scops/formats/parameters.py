@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from model import ModelConfig
 from model.sharding import distribute
-from pallas_ops import QuantizedWeight
+from pallas_ops.quantized import QuantizedWeight, is_packed
 from scops.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -142,11 +142,11 @@ def place[Tree](params: Tree, dtype: DTypeLike | None, mesh: Mesh | None = None)
     """Move parameters to the default device, or over a mesh: dense matrices in `dtype`, norms and biases in float32."""
 
     def one(value: Any) -> Any:
-        if isinstance(value, QuantizedWeight):
+        if is_packed(value):
             return distribute(value, mesh) if mesh else value
         return _place_dense(value, dtype, mesh)
 
-    return jax.tree.map(one, params, is_leaf=lambda value: isinstance(value, QuantizedWeight))
+    return jax.tree.map(one, params, is_leaf=is_packed)
 
 
 def _place_dense(values: np.ndarray | jax.Array, dtype: DTypeLike | None, mesh: Mesh | None) -> jax.Array:

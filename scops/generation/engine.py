@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from model import KVCache, Transformer
-from pallas_ops import QuantizedWeight
+from pallas_ops.quantized import is_packed
 from scops.errors import UserError
 from scops.generation.sampling import NOT_FINITE, Sampler, Sampling, next_tokens
 from scops.runtime import CUBLAS_ONLY, host_memory
@@ -58,7 +58,7 @@ class Engine:
     @cached_property
     def ready(self) -> Mapping[str, Any]:
         """The variables. A CPU has no kernel for packed weights, so there they are expanded once, if they fit."""
-        packed = [leaf for leaf in jax.tree.leaves(self.variables, _is_packed) if _is_packed(leaf)]
+        packed = [leaf for leaf in jax.tree.leaves(self.variables, is_packed) if is_packed(leaf)]
         if not packed or jax.default_backend() != "cpu":
             return self.variables
         size = sum(math.prod(weight.shape) for weight in packed) * jnp.dtype(self.model.dtype).itemsize
@@ -67,9 +67,9 @@ class Engine:
             return self.variables
         logger.info("Expanding the quantized weights to %.0f MiB, which is faster on a CPU.", size / 2**20)
         return jax.tree.map(
-            lambda leaf: leaf.dequantize(self.model.dtype) if _is_packed(leaf) else leaf,
+            lambda leaf: leaf.dequantize(self.model.dtype) if is_packed(leaf) else leaf,
             self.variables,
-            is_leaf=_is_packed,
+            is_leaf=is_packed,
         )
 
     def room_after(self, prompt: Sequence[int], max_tokens: int) -> int:
@@ -104,10 +104,6 @@ class Engine:
                 yield previous  # The host reads these while the device makes the next.
         if calls:
             yield chunk
-
-
-def _is_packed(leaf: object) -> bool:
-    return isinstance(leaf, QuantizedWeight)
 
 
 def steps_per_call() -> int:

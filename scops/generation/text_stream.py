@@ -1,11 +1,8 @@
 """Token ids to text, as they arrive."""
 
-import re
 from collections.abc import Sequence
 
-from scops.text import Tokenizer
-
-BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece decodes a run of these as a whole
+from scops.text.tokenizer import BYTE_TOKEN, Tokenizer
 
 
 class TextStream:
@@ -27,6 +24,7 @@ class TextStream:
         """The text that this token settles."""
         self._pending.append(token)
         text = self._pending_text()
+        # SentencePiece decodes a run of byte tokens as a whole.
         if text.endswith("\ufffd") or BYTE_TOKEN.fullmatch(self._tokenizer.backend.id_to_token(token) or ""):
             # Nothing settles yet, unless a stop string is already whole: a newline may be a byte token.
             stops_here = any(stop in self._held + text.rstrip("\ufffd") for stop in self._stops)

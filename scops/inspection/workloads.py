@@ -16,7 +16,7 @@ from scops.generation.engine import SMALLEST_CACHE, bucket, decode_steps, steps_
 from scops.generation.sampling import Sampler
 from scops.inspection.costs import Occupancy
 from scops.training.job import prepare
-from scops.training.memory import compile_step, explaining_exhaustion, require_room
+from scops.training.memory import compile_step, explaining_exhaustion, require_room, scratch_bytes
 from scops.training.placement import device_bytes, send
 
 
@@ -49,9 +49,9 @@ def training_step(config: Config) -> Workload:
     model, (rows, length) = compiled.step.model, batch.tokens.shape
     title = f"A training step on {rows} rows of {length} tokens, with remat {model.remat}"
     memory = {"weights": device_bytes((state.weights, job.frozen)), "optimizer": device_bytes(state.moments)}
-    memory["activations and gradients"] = _scratch(compiled.run)
-    tokens = batch.tokens.size if batch.segment_ids is None else int((batch.segment_ids >= 0).sum())
-    return Workload(title, compiled.run, call, 1, tokens, model.dtype, memory, Occupancy(scores=_visible_share(batch)))
+    memory["activations and gradients"] = scratch_bytes(compiled.run)
+    occupancy = Occupancy(scores=_visible_share(batch))
+    return Workload(title, compiled.run, call, 1, batch.count_tokens(), model.dtype, memory, occupancy)
 
 
 def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) -> Workload:
@@ -71,7 +71,7 @@ def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) 
 
     title = f"A decode step for {rows} sequence{'s' * (rows > 1)} after {context} tokens"
     memory = {"weights": device_bytes(engine.ready), "cache": device_bytes(cache)}
-    memory["activations"] = _scratch(compiled)
+    memory["activations"] = scratch_bytes(compiled)
     filled = (context + (steps + 1) / 2) / cache.capacity
     return Workload(title, compiled, call, steps, rows, model.dtype, memory, Occupancy(cache=filled))
 
@@ -81,8 +81,3 @@ def _visible_share(batch: Batch) -> float:
     if batch.positions is None or batch.segment_ids is None:
         return 0.5
     return float(np.where(batch.segment_ids >= 0, batch.positions + 1, 0).mean() / batch.tokens.shape[1])
-
-
-def _scratch(compiled: jax.stages.Compiled) -> int:
-    sizes: Any = compiled.memory_analysis()
-    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes

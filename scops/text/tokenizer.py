@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 ENDS_OF_TURN = (CHATML_END, "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # how SentencePiece spells a byte that no other token covers
 # A text that each way of splitting treats differently.
 PROBE = "She'd SAID'S 1987 or 20045:\n\n1.  camelCase(x);\r\n\tcafe\u0301 \ufb01n 東京 🌸 "
 

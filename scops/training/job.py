@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from model import ModelConfig, Transformer
-from pallas_ops import QuantizedWeight
+from pallas_ops.quantized import QuantizedWeight, is_packed
 from scops.config import Config
 from scops.data import Batch, Dataset, open_dataset, train_tokenizer
 from scops.errors import UserError
@@ -161,9 +160,6 @@ def _split_source(config: Config, source: LoadedModel | None, mesh: Mesh | None)
         return {}, {}
     if config.lora:
         return {"params": source.params}, {"lora": source.lora_params} if source.lora else {}
-
-    def is_packed(weight: Any) -> bool:
-        return isinstance(weight, QuantizedWeight)
 
     def unpack(weight: QuantizedWeight) -> jax.Array:
         dense = placed(jax.ShapeDtypeStruct(weight.shape, jnp.float32), mesh)

@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +30,7 @@ from scops.training.placement import everywhere, own_rows, send, tell
 from scops.training.preview import summary
 from scops.training.progress import Line, Speedometer, peak_memory, showing_progress
 from scops.training.saving import Saver, last_good, require_disk_space, restore
+from scops.training.signals import deferring_signals
 from scops.training.step import Loss, Metrics, TrainState, Variables, cross_entropy
 
 logger = logging.getLogger(__name__)
@@ -145,14 +144,14 @@ class _Loop:
     def run(self, start: int) -> None:
         job, last = self.job, None
         with (
-            _deferring_signals() as signals,
+            deferring_signals() as signals,
             contextlib.closing(self.saver),
             ThreadPoolExecutor(1) as watcher,
             showing_progress(job, start) as show,
         ):
             for step, batch, on_device in self._batches(start):
                 self.state, metrics = self.compiled.run(self.state, job.frozen, on_device)
-                news = tell([_count_tokens(batch), max(signals, default=0)], job.mesh)
+                news = tell([batch.count_tokens(), max(signals, default=0)], job.mesh)
                 before, last = last, _InFlight(step, on_device, watcher.submit(_await, metrics), news)
                 if before:  # Only now wait for the step before: the device has this one to go on with.
                     self._report(before, show)
@@ -252,26 +251,3 @@ class _Loop:
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.job.steps
-
-
-def _count_tokens(batch: Batch) -> int:
-    return batch.tokens.size if batch.segment_ids is None else int((batch.segment_ids >= 0).sum())
-
-
-@contextlib.contextmanager
-def _deferring_signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and SIGINT in a list instead of dying of them. A second Ctrl-C is not put off."""
-    received: list[int] = []
-
-    def note(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    is_main = threading.current_thread() is threading.main_thread()  # Python lets no other thread set a handler.
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -5,18 +5,20 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import jax
 
 from model.sharding import FSDP
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import quiet, repeatable
+from scops.data import Batch
 from scops.errors import UserError
 from scops.runtime import CUBLAS_ONLY, host_memory
 from scops.training.job import Job
 from scops.training.placement import device, device_bytes, nbytes, placed, whole
-from scops.training.step import Step
+from scops.training.step import Step, TrainState, Variables
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,25 @@ FEW_LAYERS = 4  # Up to here, a compile costs too little to be worth foreseeing.
 class CompiledStep:
     step: Step
     run: jax.stages.Compiled
-    need: int  # bytes on each device while it runs, its arguments included
+
+    @classmethod
+    def of(cls, step: Step, state: TrainState, frozen: Variables, batch: Batch, options: dict[str, Any]) -> Self:
+        """From the arguments' shapes and shardings. The state is updated in place."""
+        outputs = jax.tree.map(lambda leaf: leaf.sharding, state), whole(step.mesh)
+        jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=outputs)
+        return cls(step, jitted.lower(state, frozen, batch).compile(options))
+
+    @cached_property
+    def need(self) -> int:
+        """The bytes on each device while it runs, its arguments included."""
+        sizes: Any = self.run.memory_analysis()
+        return sizes.argument_size_in_bytes + scratch_bytes(self.run)
+
+
+def scratch_bytes(program: jax.stages.Compiled) -> int:
+    """What it needs beyond its arguments."""
+    sizes: Any = program.memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
 def compile_step(job: Job) -> CompiledStep:
@@ -105,14 +125,9 @@ def in_units(size: float) -> str:
 
 def _compile(job: Job, level: str) -> CompiledStep:
     step = dataclasses.replace(job.step, model=job.step.model.clone(remat=level))
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, job.state_shapes)
-    jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=(shardings, whole(job.mesh)))
     with repeatable(job.config.train.deterministic):
-        lowered = jitted.lower(job.state_shapes, placed(job.frozen, job.mesh), job.batch_shapes)
-        run = lowered.compile(compiler_options(job))
-    sizes: Any = run.memory_analysis()
-    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return CompiledStep(step, run, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + outputs)
+        frozen = placed(job.frozen, job.mesh)
+        return CompiledStep.of(step, job.state_shapes, frozen, job.batch_shapes, compiler_options(job))
 
 
 def compiler_options(job: Job) -> dict[str, Any]:

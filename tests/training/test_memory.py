@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import pytest
 
@@ -24,7 +26,7 @@ def tried(monkeypatch):
 
     def compile_at(job, level):
         levels.append(level)
-        return memory.CompiledStep(level, None, (len(REMAT_LEVELS) - REMAT_LEVELS.index(level)) * 2**30)
+        return SimpleNamespace(step=level, need=(len(REMAT_LEVELS) - REMAT_LEVELS.index(level)) * 2**30)
 
     monkeypatch.setattr(memory, "_compile", compile_at)
     return levels

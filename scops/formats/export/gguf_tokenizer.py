@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from typing import Any
 
 from gguf import TokenType
@@ -10,11 +9,10 @@ from gguf import TokenType
 from scops.errors import UserError
 from scops.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_name
 from scops.formats.gguf.tokenizer import SPACE, STOP_NAMES
-from scops.text import Tokenizer
+from scops.text.tokenizer import BYTE_TOKEN, Tokenizer
 
 logger = logging.getLogger(__name__)
 
-BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 
