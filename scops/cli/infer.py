@@ -1,5 +1,6 @@
 """`scops infer`"""
 
+import logging
 import secrets
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from typer import Option
 
 from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, load, tokenizer_of
 from scops.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 def infer(
@@ -67,6 +70,8 @@ def _sources(prompt: str | None, chat: str | None, file: Path | None) -> dict[st
     if chat is not None:
         return {"--chat": [{"role": "user", "content": chat}]}
     if file is not None:
+        if {".csv", ".tsv"} & {suffix.lower() for suffix in file.suffixes}:  # Training reads tables, so users try.
+            logger.warning("%s is not read as a table: each whole line is a prompt, a header too. Use JSON rows.", file)
         return read_prompts(file)
     if sys.stdin and sys.stdin.isatty():  # It is None when closed.
         return {}

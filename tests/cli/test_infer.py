@@ -92,6 +92,13 @@ def test_a_mistake_gets_one_line_and_status_2(scops, llama, options, message):
     assert message in err
 
 
+@pytest.mark.parametrize(("name", "warns"), [("prompts.CSV", True), ("prompts.txt", False)])
+def test_a_table_of_prompts_gets_a_warning(scops, llama, tmp_path, name, warns):
+    (path := tmp_path / name).write_text("prompt,response\nWho hoots?,The owl.\n")
+    outcome = scops("infer", llama, "--prompts", path, "--max-tokens", 1, "--json")
+    assert (len(outcome.rows), "not read as a table" in outcome.err) == (2, warns)
+
+
 @pytest.mark.slow
 def test_smollm2_gives_the_reply_that_transformers_gives(scops, shared, smollm2):
     expected = json.loads((shared / "models" / "smollm2.json").read_text())["default_system"]
