@@ -57,14 +57,21 @@ def training() -> Iterator[Row]:
         plain = Job("peers.jax_peer:train", (size,), after=Job("peers.jax_peer:rehearse", (size,), 20))
         peers[size] = {"torch.compile": Job("peers.torch_peer:train", (size,), memory), "plain JAX": plain}
 
+    def train(run: str, memory: int) -> Job:
+        return Job("training:train", (run,), after=Job("training:rehearse", (run,), memory))
+
+    def limit(run: str) -> float:
+        return FLOPS / shape_of(run).flops_per_token(frozen=run.startswith("qlora"))
+
     for run, memory in {"124m": 7, "1b": 20, "qlora": 11, "qlora-auto": 11, "qlora-long": 13}.items():
-        rehearsal = Job("training:rehearse", (run,), memory)
-        job = Job("training:train", (run,), after=rehearsal)
-        limit = FLOPS / shape_of(run).flops_per_token(frozen=run not in MODELS)
-        yield Row(f"training/{run}/speed", "tokens/s", job, limit, peers[run])
+        job = train(run, memory)
+        assert job.after
+        yield Row(f"training/{run}/speed", "tokens/s", job, limit(run), peers[run])
         yield Row(f"training/{run}/memory", "GiB", job, None, peers[run])
-        yield Row(f"training/{run}/compiled_cold", "s", rehearsal)
+        yield Row(f"training/{run}/compiled_cold", "s", job.after)
         yield Row(f"training/{run}/first_step_warm", "s", job)
+    run = "124m-deterministic"
+    yield Row(f"training/{run}/speed", "tokens/s", train(run, 7), limit(run), baseline="training/124m/speed")
 
 
 def attention() -> Iterator[Row]:

@@ -17,8 +17,16 @@ TEXT = "builtin:python-docs" if SMOKE else "builtin:python"
 LINES = 4  # of metrics: the first step's, and three to take the median of
 
 
+def recipe_of(run: str) -> str:
+    return run.partition("-")[0]
+
+
 def shape_of(run: str) -> Shape:
-    return MODELS["8b"]._replace(batch=1, seq=LONG_ROW) if run == "qlora-long" else MODELS.get(run, MODELS["8b"])
+    return (
+        MODELS["8b"]._replace(batch=1, seq=LONG_ROW)
+        if run == "qlora-long"
+        else MODELS.get(recipe_of(run), MODELS["8b"])
+    )
 
 
 def rehearse(bench: Bench, run: str) -> None:
@@ -32,7 +40,7 @@ def rehearse(bench: Bench, run: str) -> None:
     from scops.training.memory import compile_step
 
     configure_jax()
-    if run not in MODELS:
+    if recipe_of(run) == "qlora":
         (folder := bench.scratch / run / "tokenizer").mkdir(parents=True, exist_ok=True)
         train_tokenizer(DataConfig(TEXT), MODELS["124m"].vocab).save(folder)
     recipe, *overrides = _arguments(run, bench.scratch / run)
@@ -65,15 +73,16 @@ def _arguments(run: str, folder: Path) -> list[str]:
     settings: dict[str, object] = {"out": folder / "run", "checkpoint.every": 100_000}
     settings |= {"data.train": TEXT, "data.seq_len": s.seq, "data.valid_fraction": 0}
     settings |= {"train.batch_size": s.batch, "train.steps": 100_000, "train.valid_batches": 0}
-    settings |= {"train.log_every": {"124m": 8, "1b": 4, "qlora-long": 1}.get(run, 2)}
-    if run in MODELS:
+    settings |= {"train.log_every": 1 if run == "qlora-long" else {"124m": 8, "1b": 4, "qlora": 2}[recipe_of(run)]}
+    settings |= {"train.deterministic": str(run.endswith("deterministic")).lower()}
+    if recipe_of(run) in MODELS:
         shape = {"vocab_size": s.vocab, "width": s.width, "layers": s.layers, "ffn_width": s.ffn}
         settings |= {f"model.{key}": size for key, size in (shape | {"heads": s.heads, "kv_heads": s.kv_heads}).items()}
     else:
         settings |= {"model.source": synthetic_gguf(s, "q4_k_m"), "model.tokenizer": folder / "tokenizer"}
         settings |= {"model.quantize": "null", "train.epochs": "null", "optimizer.lr": 1e-4}
         settings |= {"train.remat": "auto" if run == "qlora-auto" else "full"}
-    return [run.partition("-")[0], *(f"{key}={value}" for key, value in settings.items())]
+    return [recipe_of(run), *(f"{key}={value}" for key, value in settings.items())]
 
 
 def _await_lines(process: subprocess.Popen[bytes], metrics: Path, count: int) -> list[dict[str, float]]:

@@ -17,6 +17,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if "gpu" in item.fixturenames or backend in ("gpu", "cudnn", "triton"):
+            item.add_marker("gpu")
+
+
 def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

@@ -78,6 +78,7 @@ def test_on_a_gpu_a_whole_run_takes_the_sharded_path(gpu, small, logged, monkeyp
     words = np.random.default_rng(0).choice(list("abcdefgh  "), 100_000)
     (tmp_path / "text.txt").write_text("".join(words))
     settings = model, f"data.train={tmp_path / 'text.txt'}", "data.seq_len=128", "optimizer.lr=1e-3"
+    settings += ("train.dtype=bfloat16",)
     plain = logged(train(small(tmp_path / "plain", *settings)))
     monkeypatch.setattr(jobs, "make_mesh", one_device_mesh)
     sharded = logged(train(small(tmp_path / "sharded", *settings)))

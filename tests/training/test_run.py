@@ -98,6 +98,19 @@ def test_a_signal_saves_and_the_run_resumes_exactly_across_an_epoch(finished, sm
     assert_same_weights(tmp_path, finished)
 
 
+def test_on_a_gpu_a_deterministic_run_resumes_bit_for_bit(gpu, small, logged, tmp_path):
+    (tmp_path / "text.txt").write_text("".join(np.random.default_rng(0).choice(list("abcdefgh  "), 100_000)))
+    model = "model={vocab_size: 512, width: 256, heads: 4, kv_heads: 2, ffn_width: 512, kernels: pallas}"
+    settings = model, f"data.train={tmp_path / 'text.txt'}", "data.seq_len=1024", "train.dtype=bfloat16"
+    settings += ("train.deterministic=true",)
+    unbroken = train(small(tmp_path / "unbroken", *settings))
+    resumed = Path(shutil.copytree(unbroken, tmp_path / "resumed"))
+    shutil.rmtree(resumed / "checkpoints" / "12")
+    train(small(resumed, *settings))
+    assert saved(resumed) == ["12", "8"] and logged(resumed) == logged(unbroken)
+    assert_same_weights(resumed, unbroken)
+
+
 def test_a_damaged_checkpoint_is_set_aside_and_its_steps_run_again(run, finished, small, logged, caplog):
     flip_a_bit(largest(run / "checkpoints/12/optimizer"))
     (run / "checkpoints/16.partial").mkdir()
