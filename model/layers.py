@@ -1,5 +1,6 @@
 """The layers that hold parameters. A matrix is [outputs, inputs], as an array or a `QuantizedWeight`."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -94,9 +95,11 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     packed = [layer.weight for layer in layers if is_packed(layer.weight)]
     implementation = layers[0].spec.implementation("matmul")
     products = iter(quantized_matmuls(x, packed, implementation=implementation) if packed else ())
+    # The copies compile to nothing. They nest the sum for x's gradient so that XLA folds each add into a matmul.
+    copies = list(itertools.accumulate(layers[1:], lambda x, _: x.copy(), initial=x))
     return [
         layer.finish(x, next(products) if is_packed(layer.weight) else dense_matmul(x, layer.weight))
-        for layer in layers
+        for layer, x in zip(layers, copies, strict=True)
     ]
 
 

@@ -71,7 +71,7 @@ def _forward(
 
 def _backward(_: str, weights: tuple[QuantizedWeight, ...], cotangents: list[jax.Array]) -> tuple[jax.Array, None]:
     parts = (dense_matmul(dy, expand(weight, dy).T) for dy, weight in zip(cotangents, weights, strict=True))
-    return functools.reduce(jnp.add, parts), None
+    return functools.reduce(lambda total, part: part + total, parts), None
 
 
 _matmuls.defvjp(_forward, _backward)
