@@ -127,8 +127,11 @@ class StoredModel(NamedTuple):
                     value = place(value, dtype, mesh)
             return jax.block_until_ready(value), checksum  # Waiting bounds the copies in flight.
 
+        # A tensor is on the device twice while it is repacked, so the largest go first, while there is most room.
+        by_size = sorted(self.tensors, key=lambda path: -self.tensors[path].data.size)
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
-            values, checksums = zip(*pool.map(load_one, self.tensors), strict=True)
+            loaded = dict(zip(by_size, pool.map(load_one, by_size), strict=True))
+        values, checksums = zip(*(loaded[path] for path in self.tensors), strict=True)
         return unflatten_dict(dict(zip(self.tensors, values, strict=True))), self._fingerprint(checksums)
 
     def _fingerprint(self, checksums: tuple[int, ...]) -> str:
