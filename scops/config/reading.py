@@ -42,7 +42,11 @@ def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Conf
     try:
         return reader.section(Config, layers, "")
     except SettingError as error:
-        raise UserError(f"{reader.places.get(error.key, path)}: {error}") from None
+        place = reader.places.get(error.key, path)
+        # When two settings clash, an override is the likelier mistake.
+        if any(reader.places.get(key) == _COMMAND_LINE for key in re.findall(r"\w+\.\w+", str(error))):
+            place = _COMMAND_LINE
+        raise UserError(f"{place}: {error}") from None
 
 
 def dump_config(config: Config) -> str:
@@ -110,8 +114,12 @@ def _parse_override(override: str) -> Node:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"the override {override!r} is not of the form key=value")
-    is_collection = text[:1] + text[-1:] in ("[]", "{}")
-    return _nest(key, _parse(text, _COMMAND_LINE) if is_collection else _scalar(text, _COMMAND_LINE))
+    if text[:1] + text[-1:] not in ("[]", "{}"):
+        return _nest(key, _scalar(text, _COMMAND_LINE))
+    try:
+        return _nest(key, _parse(text, _COMMAND_LINE))
+    except UserError as error:
+        raise UserError(f'{error}, in {key}. Text with punctuation needs quotes, as in ["Why?"]') from None
 
 
 def _scalar(text: str, origin: str) -> Node:

@@ -68,7 +68,7 @@ def _whole(
 def _checked(dataset: Dataset, name: str) -> Dataset:
     stats, length = dataset.stats, f"a length of {dataset.seq_len:,} tokens"
     if not dataset.rows:
-        raise UserError(f"No example in {name} has an assistant's reply that starts within {length}.")
+        raise UserError(f"No example in {name} has both a prompt and a reply that starts within {length}.")
     if stats.dropped:
         log.warning("%s: dropped %d examples that have no reply within %s.", name, stats.dropped, length)
     if stats.truncated:

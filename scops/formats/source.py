@@ -1,5 +1,6 @@
 """From what the user named to a path on this machine, downloading from the Hugging Face Hub if need be."""
 
+import difflib
 import re
 from pathlib import Path
 
@@ -36,7 +37,14 @@ def locate(source: str | Path, *, weights: bool = True) -> Path:
         raise UserError(f"{source} does not exist")
     if match["file"]:
         return _download_file(match["repo"], match["file"])
-    return _download_folder(match["repo"], weights)
+    try:
+        return _download_folder(match["repo"], weights)
+    except UserError as error:
+        if not (path := Path(source)).parent.is_dir():
+            raise
+        near = difflib.get_close_matches(path.name, [other.name for other in path.parent.iterdir()], 1)
+        hint = f" Did you mean {path.with_name(near[0])}?" if near else ""
+        raise UserError(f"{source} does not exist.{hint} As a hub id: {error}") from None
 
 
 def locate_adapter(source: str) -> Path:

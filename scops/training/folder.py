@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scops.config import dump_config
+from scops.config import Config, dump_config, load_config
 from scops.errors import UserError
 from scops.formats import run
 from scops.formats.checkpoints import PARTIAL, CheckpointStore, checksums, flush
@@ -84,7 +84,8 @@ class RunFolder:
             lines = "".join(f"\n  {name}: was {saved.get(name)}, is now {asked.get(name)}" for name in changed)
             raise UserError(
                 f"{self.path} holds another run, which cannot resume with these changes:{lines}\n"
-                f"Choose another folder with out=. To start from this run's weights, add model.source={self.path}."
+                f"Choose another folder with out=. To start from this run's weights, add "
+                f"model=null model.source={self.path}."
             )
 
     def begin(self, job: Job, step: int) -> None:
@@ -98,7 +99,7 @@ class RunFolder:
             flush([*tokenizer.iterdir(), tokenizer])
             sums = checksums(tokenizer)
         self._replace(run.RECORD, dataclasses.replace(job.record, tokenizer_checksums=sums).to_json())
-        self._replace(run.CONFIG, dump_config(job.config))
+        self._replace(run.CONFIG, dump_config(self._settings_in_force(job, step)))
         kept = (line for line in run.read_metrics(self.path) if line["step"] <= step)
         self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in kept))
         events.begin(self.path, step)
@@ -110,6 +111,13 @@ class RunFolder:
         with (self.path / run.METRICS).open("a") as file:
             file.write(f"{json.dumps(finite)}\n")
         events.log(self.path, line)
+
+    def _settings_in_force(self, job: Job, step: int) -> Config:
+        """With no step left, new settings for training touch no weight, so those that did stay on record."""
+        if step < job.steps or not (self.path / run.CONFIG).exists():
+            return job.config
+        saved = load_config(self.path / run.CONFIG)
+        return dataclasses.replace(job.config, train=saved.train, optimizer=saved.optimizer, mesh=saved.mesh)
 
     def _replace(self, name: str, text: str) -> None:
         partial = self.path / (name + PARTIAL)

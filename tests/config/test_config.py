@@ -123,7 +123,8 @@ def test_overrides(load):
         ("mesh.fsdp=0", "must be -1 or more than 0"),
         ("model.quantize=q4_k_m", "needs a lora section"),
         ("lora.rank=4", "lora needs a model.source"),
-        ("model.heads=3", "must be a multiple of model.heads"),
+        ("model.heads=3", "the command line: .* must be a multiple of model.heads"),
+        ("train.sample_prompts=[Why?]", "in train.sample_prompts. Text with punctuation needs quotes"),
         ("model.architecture=gpt2", "'gpt2' is not supported"),
     ],
 )

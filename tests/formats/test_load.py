@@ -74,6 +74,13 @@ def test_a_gguf_on_the_hub(hub, shared):
             load_model(source)
 
 
+def test_a_mistyped_path_that_looks_like_a_hub_id_gets_the_nearest_name(hub, shared, monkeypatch):
+    hub(shared / "models")
+    monkeypatch.chdir(shared)
+    with pytest.raises(UserError, match=r"^models/lama does not exist\. Did you mean models/llama\?.*no connection"):
+        load_model("models/lama")
+
+
 def test_every_shard_of_a_gguf_on_the_hub_is_downloaded(hub, shards):
     hub(shards[0].parent)
     assert load_model(f"owner/name:{shards[0].name}").config.layers == 2

@@ -70,8 +70,9 @@ def test_the_loaded_run_is_the_model_that_was_validated(run, small, logged):
 
 @pytest.mark.slow
 def test_a_finished_run_is_left_as_it_is_until_its_steps_are_raised(run, finished, small, logged):
-    train(small(run))
+    train(small(run, "optimizer.lr=1e-5"))
     assert logged(run) == logged(finished) and saved(run) == ["12", "8"]
+    assert load_config(run / "config.yaml") == small(run)
     with pytest.raises(UserError, match="is at step 12, past the 6"):
         train(small(run, "train.steps=6"))
 
