@@ -54,7 +54,8 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
         launched = list(_events(line for line in gpus[0].lines if "Stream" in line.name))
 
     graphs = sorted((event.start, event.end) for event in host if event.name.startswith(_GRAPH_EVENTS))
-    from_graphs = {event.stats.get("correlation_id") for event in host if _is_within(event.start, graphs)} - {None}
+    calls = {event.stats["correlation_id"]: event.start for event in host if "correlation_id" in event.stats}
+    graph_of = {call: span for call, start in calls.items() if (span := _span_around(start, graphs))}
     # A fusion's kernel is named after it, which helps when a graph was replayed whole.
     names = {re.sub(r"\W", "_", name): name for name in program.instructions}
     kernels = [
@@ -63,11 +64,12 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
             names.get(re.sub(r"\W", "_", str(event.stats.get("hlo_op")).split("::")[-1])) or names.get(event.name),
             event.start,
             event.end,
-            "cuda_graph_id" in event.stats or event.stats.get("correlation_id") in from_graphs,
+            "cuda_graph_id" in event.stats or event.stats.get("correlation_id") in graph_of,
         )
         for event in launched
     ]
-    return Timeline(kernels, len(graphs))
+    # XLA marks a graph's setting up in the same way, so only the spans that launch something count.
+    return Timeline(kernels, len({graph_of.get(event.stats.get("correlation_id")) for event in launched} - {None}))
 
 
 def _cpu_kernels(events: list[_Event], program: Program) -> Iterator[Kernel]:
@@ -85,6 +87,6 @@ def _events(lines: Iterable[Any]) -> Iterator[_Event]:
             yield _Event(event.name, event.start_ns, event.start_ns + event.duration_ns, dict(event.stats))
 
 
-def _is_within(time: float, spans: list[tuple[float, float]]) -> bool:
+def _span_around(time: float, spans: list[tuple[float, float]]) -> tuple[float, float] | None:
     index = bisect.bisect_right(spans, time, key=lambda span: span[0])
-    return index > 0 and time <= spans[index - 1][1]
+    return spans[index - 1] if index > 0 and time <= spans[index - 1][1] else None

@@ -79,7 +79,8 @@ def test_kernels_are_joined_to_their_instructions_and_none_is_lost():
     host = plane(
         "/host:CPU",
         "python",
-        ("WARNING: CommandBuffer disabled when profiling", 0, 50, {}),
+        ("WARNING: CommandBuffer disabled when profiling", 0, 2, {}),
+        ("WARNING: CommandBuffer disabled when profiling", 5, 45, {}),
         ("cuLaunchKernelEx", 10, 5, {"correlation_id": 1}),
         ("cuLaunchKernelEx", 60, 5, {"correlation_id": 2}),
     )
