@@ -128,7 +128,7 @@ def _repack(data: jax.Array, kind: Kind) -> Tiles:
     halves = []
     for shift, width in planes(kind):
         fields = ((slices >> shift) & ((1 << width) - 1)).reshape(count, width, -1, STRIP, SLICE)
-        halves.append((fields << _positions(width)).sum(2, jnp.uint16))
+        halves.append((fields * _place_values(width)).sum(2, jnp.uint16))
     codes = jnp.concatenate(halves, axis=1).view(jnp.int32)
     coarse = parts.coarse.reshape(count, blocks_in_tile, STRIP, kind.terms)
     if parts.fine is None:
@@ -155,16 +155,19 @@ def _restore(weight: QuantizedWeight) -> jax.Array:
     return kind.pack(parts).reshape(weight.shape[0], -1)
 
 
-def _positions(width: int) -> jax.Array:
-    """Where in a half-word each of its slices lies."""
-    return jnp.arange(0, 16, width, dtype=jnp.uint16)[:, None, None]
+def _place_values(width: int) -> np.ndarray:
+    """Two to the power of where in a half-word each of its slices lies.
+
+    XLA would compute evenly spaced shifts once, then try to fuse every pair of their readers, which is slow to compile.
+    """
+    return 1 << np.arange(0, 16, width, dtype=np.uint16)[:, None, None]
 
 
 def _codes(tiles: Tiles, kind: Kind) -> jax.Array:
     """[tiles, 16 slices, rows, 16 columns]."""
     halves = tiles.codes.view(jnp.uint16)[:, :, None]
-    parts = [
-        (halves[:, shift : shift + width] >> _positions(width) & (1 << width) - 1) << shift
+    parts = [  # Each slice moves to the top of its half-word, and from there to the bottom.
+        (halves[:, shift : shift + width] * _place_values(width)[::-1] >> 16 - width) << shift
         for shift, width in planes(kind)
     ]
     return functools.reduce(jnp.add, (part.reshape(len(part), -1, *part.shape[3:]) for part in parts))
