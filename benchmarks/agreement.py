@@ -23,7 +23,7 @@ RUNS = {
 
 
 def main(corpus: str, *overrides: str) -> None:
-    share = os.environ | {"XLA_CLIENT_MEM_FRACTION": "0.1"}
+    share = os.environ | {"XLA_CLIENT_MEM_FRACTION": "0.15"}
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(index)) for index in range(len(RUNS))]
         command = [sys.executable, "train.py", "124m", f"data.train={corpus}", *COMMON.split(), *overrides]
