@@ -71,6 +71,7 @@ def _forward(
 
 def _backward(_: str, weights: tuple[QuantizedWeight, ...], cotangents: list[jax.Array]) -> tuple[jax.Array, None]:
     parts = (dense_matmul(dy, expand(weight, dy).T) for dy, weight in zip(cotangents, weights, strict=True))
+    # In this order XLA folds each add into a matmul.
     return functools.reduce(lambda total, part: part + total, parts), None
 
 
