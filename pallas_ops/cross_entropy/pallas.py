@@ -80,6 +80,9 @@ def losses_and_gradients(logits: jax.Array, targets: jax.Array, gains: jax.Array
         def write_loss() -> None:
             losses[row] = log_total / LOG2_E - chosen
 
+    # XLA folds a slice into the call that reads it, and then loses what the call writes in place. It makes such
+    # slices itself, of a product that it has padded or merged with another.
+    logits, targets, gains = lax.optimization_barrier((logits, targets, gains))
     in_place = jax.new_ref(logits.reshape(rows, WARPS, quarter))
     losses = kernel(
         body,
