@@ -13,6 +13,9 @@ SHARED = (Path(__file__).resolve().parents[2] / "shared").resolve()
 # Pallas's interpreter parks each waiting warpgroup on one of XLA's CPU threads. With one for each core, it can hang.
 os.environ.setdefault("PJRT_NPROC", "16")
 
+# On a GPU, XLA would spend minutes timing ways to compute each test's references.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
