@@ -16,7 +16,7 @@ from pallas_ops import QuantizedWeight, flash_attention, quantized_matmul, rms_n
 from scops.runtime import configure_jax
 
 OURS = "auto" if SMOKE else "pallas"  # By name, so that no fallback is timed in a kernel's place.
-ROUNDS = 8  # of matvecs in one call, which hides its launch
+ROUNDS = 8  # of a short kernel in one call, which hides the call's launch
 
 configure_jax()
 _causal = functools.partial(flash_attention, causal=True, implementation=OURS)
@@ -47,16 +47,21 @@ def norm(bench: Bench, implementation: str = OURS) -> None:
     """The residual add and RMSNorm. Either pass must move four arrays."""
     op: Callable[..., Any] = functools.partial(rms_norm, implementation=implementation)
 
+    def each(function: Callable[..., Any], *arguments: Any) -> Measure:
+        """XLA cannot know that the rounds' arguments are the same, and none fits in the L2 cache."""
+        seconds = timer(lambda rounds: [function(*one) for one in rounds], ROUNDS * [arguments])
+        return lambda: seconds() / ROUNDS
+
     def prepare(shape: str, passes: str) -> Measure:
         x, residual, *cotangents = (normal(seed, *NORM[shape]) for seed in range(4))
         gain = jnp.ones(x.shape[1])
         if passes == "forward":
-            seconds = timer(lambda x, residual, gain: op(x, gain, residual=residual), x, residual, gain)
+            seconds = each(lambda x, residual, gain: op(x, gain, residual=residual), x, residual, gain)
         elif implementation == "xla":  # At its best: from the saved sum alone, with nothing wider kept.
-            seconds = timer(lambda ct, *at: jax.vjp(lambda x, g: [op(x, g), x], *at)[1](ct), cotangents, x, gain)
+            seconds = each(lambda ct, *at: jax.vjp(lambda x, g: [op(x, g), x], *at)[1](ct), cotangents, x, gain)
         else:
             _, pull_back = jax.vjp(lambda x, gain: op(x, gain, residual=residual), x, gain)
-            seconds = timer(lambda pull_back, ct: pull_back(ct), pull_back, tuple(cotangents))
+            seconds = each(lambda pull_back, ct: pull_back(ct), pull_back, tuple(cotangents))
         return lambda: 4 * x.nbytes / seconds() / 1e12
 
     bench.measure(prepare)

@@ -90,7 +90,7 @@ def attention() -> Iterator[Row]:
 
 
 def norm() -> Iterator[Row]:
-    job, peers = Job("kernels:norm", (), 5), {"XLA": Job("kernels:norm", ("xla",), 5)}
+    job, peers = Job("kernels:norm", (), 17), {"XLA": Job("kernels:norm", ("xla",), 17)}
     for passes in ("forward", "backward"):
         for shape in NORM:
             yield Row(f"norm/{shape}/{passes}", "TB/s", job, BYTES_PER_SECOND / 1e12, peers)
