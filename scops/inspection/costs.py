@@ -46,7 +46,7 @@ class Cost(NamedTuple):
 def cost_of(instruction: Instruction, program: Program, occupancy: Occupancy) -> Cost:
     body = program.body(instruction)
     if call := next((inner for inner in body if inner.opcode == "custom-call"), None):
-        return Cost(*_label(call.scope, kind := _kernel_name(call)), *_call_work(call, kind, program, occupancy))
+        return Cost(*_label(call.scope, kind := kernel_name(call)), *_call_work(call, kind, program, occupancy))
 
     dots = [inner for inner in body if inner.opcode == "dot"]
     scope = next((scope for inner in [*dots, instruction, *reversed(body)] if "/" in (scope := inner.scope)), "")
@@ -72,7 +72,7 @@ def _label(scope: str, kind: str) -> tuple[str, str]:
     return layer, f"{part}: {kind}{'' if direction[2:] in kind else direction}"
 
 
-def _kernel_name(call: Instruction) -> str:
+def kernel_name(call: Instruction) -> str:
     target = call.attribute(r'custom_call_target="([^"]*)"')
     if "fmha" in target:
         return "attention_backward" if "Backward" in target else "attention_forward"

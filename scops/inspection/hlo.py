@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(?:ENTRY )?%(\S+) ")
@@ -54,6 +55,7 @@ class Program:
                 names = tuple(re.findall(r"%([^\s,]+)", operands))
                 self.instructions[name] = Instruction(name, opcode, shapes, names, line[found.end() :])
                 body.append(self.instructions[name])
+        self._entry = body  # It is printed last.
         loops = [loop for loop in self.instructions.values() if loop.opcode == "while"]
         self._loop_inputs = {
             state.name: self.instructions[loop.operands[0]]
@@ -61,6 +63,16 @@ class Program:
             for state in self._computations[loop.attribute(r"body=%([^\s,]+)")]
             if state.opcode == "parameter"
         }
+
+    def schedule(self, body: list[Instruction] | None = None) -> Iterator[Instruction]:
+        """The instructions in the order in which they run, with calls and counted loops written out."""
+        for instruction in self._entry if body is None else body:
+            if instruction.opcode in ("while", "call"):
+                inner = self._computations[instruction.attribute(r"(?:body|to_apply)=%([^\s,]+)")]
+                for _ in range(int(instruction.attribute(r'"known_trip_count":{"n":"(\d+)') or 1)):
+                    yield from self.schedule(inner)
+            else:
+                yield instruction
 
     def source(self, name: str) -> Instruction:
         """Where a value was made, past changes of its layout and the way into a loop."""

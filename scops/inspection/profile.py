@@ -11,6 +11,7 @@ import jax
 from scops.errors import UserError
 from scops.inspection.costs import Cost, Occupancy, cost_of
 from scops.inspection.hlo import Program
+from scops.inspection.matching import match
 from scops.inspection.timeline import Timeline, read_timeline
 from scops.inspection.timing import Limits, measure_limits, seconds_per_call
 from scops.inspection.workloads import Workload
@@ -65,6 +66,7 @@ def profile(make_workload: Callable[[], Workload], folder: Path) -> Profile:
     timeline = read_timeline(jax.profiler.ProfileData.from_file(str(trace)), program)
     if not timeline.kernels:
         raise UserError(f"{trace} holds no kernels. On a GPU the profiler needs CUPTI, and leave to use it.")
+    timeline = timeline._replace(kernels=match(timeline.kernels, program, TRACED_CALLS))
     layers, ops = tabulate(timeline, program, work.occupancy, limits, steps)
     counts = len(timeline.kernels), sum(kernel.in_graph for kernel in timeline.kernels), timeline.graphs
     kernels, in_graphs, graphs = (count / steps for count in counts)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from scops.inspection.hlo import Program
 
-# XLA marks the span of each graph. While it is traced, it launches that graph's kernels one by one.
+# XLA marks the span of each graph, whether it replays it or, because it is traced, launches its kernels one by one.
 _GRAPH_EVENTS = ("WARNING: CommandBuffer disabled when profiling", "command_buffer::execute")
 _CONTAINERS = {"while", "call", "conditional"}
 
@@ -56,12 +56,11 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
     graphs = sorted((event.start, event.end) for event in host if event.name.startswith(_GRAPH_EVENTS))
     calls = {event.stats["correlation_id"]: event.start for event in host if "correlation_id" in event.stats}
     graph_of = {call: span for call, start in calls.items() if (span := _span_around(start, graphs))}
-    # A fusion's kernel is named after it, which helps when a graph was replayed whole.
     names = {re.sub(r"\W", "_", name): name for name in program.instructions}
     kernels = [
         Kernel(
             event.name,
-            names.get(re.sub(r"\W", "_", str(event.stats.get("hlo_op")).split("::")[-1])) or names.get(event.name),
+            names.get(re.sub(r"\W", "_", str(event.stats.get("hlo_op")).split("::")[-1])),
             event.start,
             event.end,
             "cuda_graph_id" in event.stats or event.stats.get("correlation_id") in graph_of,

@@ -6,6 +6,7 @@ import pytest
 
 from scops.inspection.costs import Occupancy, cost_of
 from scops.inspection.hlo import Program
+from scops.inspection.matching import match
 from scops.inspection.profile import tabulate
 from scops.inspection.timeline import Kernel, Timeline, read_timeline
 from scops.inspection.timing import Limits
@@ -87,7 +88,7 @@ def test_kernels_are_joined_to_their_instructions_and_none_is_lost():
     device = plane(
         "/device:GPU:0",
         "Stream #13(Compute)",
-        ("loop_gather_fusion_3", 100, 10, {"correlation_id": 1}),
+        ("loop_gather_fusion_3", 100, 10, {"correlation_id": 1, "hlo_op": "loop_gather_fusion.3"}),
         ("Memset", 110, 5, {"correlation_id": 2, "hlo_op": "custom-call.7"}),
         ("nvjet", 120, 95, {"hlo_op": "custom-call.7"}),
         ("attention_forward_mosaic_gpu_kernel", 220, 40, {"hlo_op": "flash"}),
@@ -99,6 +100,53 @@ def test_kernels_are_joined_to_their_instructions_and_none_is_lost():
     found = [(row.name, row.calls, round(row.seconds * 1e9)) for row in layers]
     assert found == [("embedding", 1, 10), ("layers_2", 1, 40), ("layers_10", 1, 100), ("other", 1, 7)]
     assert (ops[0].name, ops[0].least_seconds) == ("mlp: matmul, backward", ops[0].bytes / 1e13)
+
+
+LOOP = Program(f"""HloModule jit_f
+
+%negate (x: f32[8]) -> f32[8] {{
+  %x = f32[8]{{0}} parameter(0)
+  ROOT %minus = f32[8]{{0}} negate(%x)
+}}
+
+%body (state: f32[8]) -> f32[8] {{
+  %state = f32[8]{{0}} parameter(0)
+  %fusion.2 = f32[8]{{0}} fusion(%state), calls=%negate
+  %up = f32[8]{{0}} custom-call(%fusion.2), {CUBLAS}
+  %down = f32[8]{{0}} custom-call(%up), {CUBLAS}
+  %norm = f32[8]{{0}} custom-call(%down), {MOSAIC}, {scope("layers_0/norm_forward/mpmd_map")}
+  ROOT %fusion.1 = f32[8]{{0}} fusion(%norm), calls=%negate
+}}
+
+ENTRY %main (input: f32[8]) -> f32[8] {{
+  %input = f32[8]{{0}} parameter(0)
+  %loop = f32[8]{{0}} while(%input), body=%body, backend_config={{"known_trip_count":{{"n":"3"}}}}
+  ROOT %head = f32[8]{{0}} custom-call(%loop), {CUBLAS}
+}}
+""")
+BODY = [
+    ("fusion_2", "fusion.2"),
+    ("nvjet_tst_128x256_splitK_NTT", "up"),
+    ("cublasLt::splitKreduce_kernel", "up"),
+    ("nvjet_tst_128x256", "down"),
+    ("norm_forward_mosaic_gpu_kernel", "norm"),
+    ("fusion_2", "fusion.1"),
+]
+RUN = [("MemcpyH2D", None), *3 * BODY, ("sm90_xmma_gemm_bf16", "head")]
+
+
+def matched(launches):
+    kernels = [Kernel(name, None, start, start + 1) for start, (name, _) in enumerate(launches)]
+    return [(kernel.name, kernel.instruction) for kernel in match(kernels[::-1], LOOP, calls=2)]
+
+
+def test_the_kernels_of_a_graph_are_told_apart_by_their_order():
+    assert matched(2 * RUN) == 2 * RUN
+
+
+def test_a_family_with_a_kernel_missing_is_not_guessed_at():
+    found = {instruction for _, instruction in matched(RUN + RUN[:-1])}
+    assert found == {None, "fusion.1", "fusion.2", "norm"}
 
 
 def test_kernels_that_overlap_share_their_time():

@@ -1,0 +1,52 @@
+"""Which instruction launched each kernel.
+
+The trace says so only for a kernel outside a CUDA graph. Inside one it gives a name, which every layer shares. But
+kernels run in the program's order, so the nth kernel of a family is the nth instruction of that family.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+
+from scops.inspection.costs import kernel_name
+from scops.inspection.hlo import Instruction, Program
+from scops.inspection.timeline import Kernel
+
+_MOSAIC = "_mosaic_gpu_kernel"
+_CUBLAS = re.compile(r"nvjet|gemm|gemv|cutlass|xmma|dot_kernel")
+_CUBLAS_EPILOGUE = re.compile(r"splitKreduce|reduce_1Block")  # a second kernel of the same product
+
+
+def match(kernels: list[Kernel], program: Program, calls: int) -> list[Kernel]:
+    """The kernels of `calls` runs of the program, each with its instruction if that can be told."""
+    kernels = sorted(kernels, key=lambda kernel: kernel.start)
+    fusions = {re.sub(r"\W", "_", name): one for name, one in program.instructions.items() if one.opcode == "fusion"}
+    planned, launched = defaultdict(list), defaultdict(list)
+    for instruction in program.schedule():
+        planned[_family(instruction, program)].append(instruction.name)
+    for index, kernel in enumerate(kernels):
+        launched[_family(fusions[kernel.name], program) if kernel.name in fusions else _library(kernel)].append(index)
+
+    names = [kernel.instruction for kernel in kernels]
+    for family, indices in launched.items():
+        # If the counts differ, any pairing would be a guess.
+        if family and len(indices) == calls * len(planned[family]):
+            for index, name in zip(indices, calls * planned[family], strict=True):
+                names[index] = names[index] or name
+    for index, kernel in enumerate(kernels[1:], 1):
+        if _CUBLAS_EPILOGUE.search(kernel.name):
+            names[index] = names[index] or names[index - 1]
+    return [kernel._replace(instruction=name) for kernel, name in zip(kernels, names, strict=True)]
+
+
+def _family(instruction: Instruction, program: Program) -> Hashable:
+    """XLA gives equal fusions one kernel, named after one of them."""
+    if call := next((inner for inner in program.body(instruction) if inner.opcode == "custom-call"), None):
+        return kernel_name(call)
+    return (instruction.outputs, *program.inputs(instruction)) if instruction.opcode == "fusion" else None
+
+
+def _library(kernel: Kernel) -> str | None:
+    if kernel.name.endswith(_MOSAIC):
+        return kernel.name.removesuffix(_MOSAIC)
+    return "matmul" if _CUBLAS.search(kernel.name) and not _CUBLAS_EPILOGUE.search(kernel.name) else None
