@@ -60,7 +60,9 @@ class Job:
     def initial_state(self) -> TrainState:
         """Made on the devices, each shard where it will stay. This uses up `inherited`."""
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
-        create = jax.jit(self._create, donate_argnums=0, out_shardings=shardings)
+        # On a GPU that pass joins the draws of like matrices into huge kernels, which take minutes to compile.
+        unjoined = {"xla_disable_hlo_passes": "multi_output_fusion"}
+        create = jax.jit(self._create, donate_argnums=0, out_shardings=shardings, compiler_options=unjoined)
         return create(self.inherited, jnp.uint32(self.config.seed))
 
     def batch(self, step: int) -> Batch:
