@@ -35,7 +35,8 @@ Record = Callable[[Job, str, float | str], None]  # takes a row's figure, or its
 
 def run(jobs: Mapping[Job, list[str]], scratch: Path, record: Record, *, alone: bool = False) -> None:
     """Get from each job the rows that it is mapped to."""
-    everyone = dict.fromkeys(link for job in jobs for link in job.chain())
+    rehearsals = [link for job in jobs for link in job.chain()[:-1]]  # They are the slowest, so they start together.
+    everyone = dict.fromkeys([*rehearsals, *jobs])
     queue = [_Process(job, list(jobs.get(job, ())), scratch, record) for job in everyone]
     for process in queue:
         process.memory = CARD if alone else process.job.memory
