@@ -30,9 +30,7 @@ def rms_norm(
         raise ValueError(f"residual {residual.dtype}{residual.shape} must match x {x.dtype}{x.shape}")
 
     x = floats(x)
-    obstacle = dtype_obstacle(x.dtype)
-    if gain.size % pallas.WIDTH_UNIT or gain.size > pallas.MAX_WIDTH:
-        obstacle = f"needs a width that is a multiple of {pallas.WIDTH_UNIT} up to {pallas.MAX_WIDTH}, not {gain.size}"
+    obstacle = dtype_obstacle(x.dtype) or pallas.width_obstacle(gain.size)
     if choose("norm", implementation, {"pallas": obstacle}) == "pallas":
         normed, total = pallas.rms_norm(x, residual, gain, float(eps))
     else:

@@ -1,8 +1,8 @@
 """RMSNorm with the residual add, forward and backward, each in one pass over memory.
 
-A row lives in registers: in one warp if it is narrow, or across a warpgroup if it is wide. There is no shared
-memory and no pipeline, since enough rows are in flight to fill the memory bus, which is what bounds both kernels.
-The backward pass recomputes the RMS, and each block sums the gain's gradient over the rows that it visits.
+A row lives in registers: in one warp if it is narrow, or across a warpgroup if it is wide. The memory bus bounds both
+kernels. The forward one has enough blocks to fill it. The backward one has few, since each sums the gain's gradient
+over the rows that it visits, so the copy engine fetches those ahead. It recomputes the RMS.
 """
 
 import functools
@@ -13,11 +13,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import Ref, filled, kernel, load, multiprocessors, spread, store, tiled
+from pallas_ops.mosaic import Index, Ref, fetch, filled, kernel, load, multiprocessors, spread, store, tiled
 
-WIDTH_UNIT, MAX_WIDTH = 16, 16384
-BACKWARD_BLOCKS = 4  # on each multiprocessor
+BACKWARD_BLOCKS = 3  # on each multiprocessor
+STAGES = 2
+
+
+def width_obstacle(width: int) -> str | None:
+    """A row is copied in units of 128 bytes, and must fit in one warp or divide among four."""
+    if (width % 64 == 0 and width <= 4096) or (width % 256 == 0 and width <= 16384):
+        return None
+    return f"needs a width that is a multiple of 64 up to 4096, or of 256 up to 16384, not {width}"
 
 
 class Rows(NamedTuple):
@@ -40,11 +48,14 @@ class Rows(NamedTuple):
             warp_rows * lane_rows, width, tiled(warps=(warp_rows, warps), lanes=(lane_rows, lanes), vector=vector)
         )
 
-    def read(self, array: Ref, block: jax.Array) -> jax.Array:
-        return load(array.at[pl.ds(block * self.height, self.height)], self.layout).astype(jnp.float32)
+    def at(self, array: Ref, block: Index) -> Ref:
+        return array.at[pl.ds(block * self.height, self.height)]
 
-    def write(self, array: Ref, block: jax.Array, values: jax.Array) -> None:
-        store(array.at[pl.ds(block * self.height, self.height)], values.astype(array.dtype))
+    def read(self, array: Ref, block: Index) -> jax.Array:
+        return load(self.at(array, block), self.layout).astype(jnp.float32)
+
+    def write(self, array: Ref, block: Index, values: jax.Array) -> None:
+        store(self.at(array, block), values.astype(array.dtype))
 
     def gain(self, gain: Ref) -> jax.Array:
         return spread(load(gain, self.layout.reduce(0)), (self.height, self.width), (1,), self.layout)
@@ -92,30 +103,52 @@ def _backward(
     rows = Rows.of(total.shape)
     blocks = len(total) // rows.height
     workers = min(blocks, BACKWARD_BLOCKS * multiprocessors())
+    streamed = [total, d_normed] if d_total is None else [total, d_normed, d_total]
 
-    def body(total: Ref, gain: Ref, d_normed: Ref, d_total: Ref, dx: Ref, d_gains: Ref) -> None:
+    def body(streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, buffers: list[Ref], arrived: Ref) -> None:
         worker = lax.axis_index("workers")
+        rounds = lax.div(blocks - worker + workers - 1, workers)
+
+        def fetch_round(round: Index) -> None:
+            @pl.when(round < rounds)
+            def start() -> None:
+                slot = lax.rem(round, STAGES)
+                for source, buffer in zip(streamed, buffers, strict=True):
+                    fetch(rows.at(source, round * workers + worker), rows.at(buffer, slot), arrived.at[slot])
 
         def visit(round: jax.Array, d_gain: jax.Array) -> jax.Array:
-            block = round * workers + worker
-            values, upstream = rows.read(total, block), rows.read(d_normed, block)
-            passed_on = 0 if d_total is None else rows.read(d_total, block)
+            plgpu.barrier_wait(arrived.at[slot := lax.rem(round, STAGES)])
+            values, upstream = rows.read(buffers[0], slot), rows.read(buffers[1], slot)
             inverse_rms = lax.rsqrt(rows.mean(values * values) + eps)
             weighted = upstream * rows.gain(gain)
             along = rows.mean(weighted * values) * inverse_rms * inverse_rms
             gradient = (weighted - values * rows.each(along)) * rows.each(inverse_rms)
-            rows.write(dx, block, gradient + passed_on)
+            if d_total is not None:
+                gradient += rows.read(buffers[2], slot)
+            rows.write(dx, round * workers + worker, gradient)
+            plgpu.commit_smem()  # Every warp must be done with the slot.
+            fetch_round(round + STAGES)
             return d_gain + upstream * values * rows.each(inverse_rms)
 
-        rounds = lax.div(blocks - worker + workers - 1, workers)
+        for round in range(STAGES):
+            fetch_round(round)
         rows.write(d_gains, worker, lax.fori_loop(0, rounds, visit, filled((rows.height, rows.width), 0, rows.layout)))
 
     outputs = (
         jax.ShapeDtypeStruct(total.shape, total.dtype),
         jax.ShapeDtypeStruct((workers * rows.height, rows.width), jnp.float32),
     )
-    launch = kernel(body, name="norm_backward", out_type=outputs, grid=(workers,), grid_names=("workers",))
-    dx, d_gains = launch(total, gain, d_normed, d_total)
+    dx, d_gains = kernel(
+        body,
+        name="norm_backward",
+        out_type=outputs,
+        grid=(workers,),
+        grid_names=("workers",),
+        scratch_types=[
+            [plgpu.SMEM((STAGES * rows.height, rows.width), total.dtype) for _ in streamed],
+            plgpu.Barrier(num_arrivals=len(streamed), num_barriers=STAGES),
+        ],
+    )(streamed, gain)
     return dx, d_gains.sum(axis=0)
 
 

@@ -42,7 +42,7 @@ def check(backend, shape, dtype, with_residual):
     [
         ((3, 7, 576), jnp.bfloat16, True),
         ((1, 896), jnp.float16, True),
-        ((5, 4096), jnp.bfloat16, True),
+        ((11, 4096), jnp.bfloat16, True),
         ((2, 5, 3, 128), jnp.bfloat16, False),
     ],
 )
@@ -51,9 +51,15 @@ def test_value_and_gradients(backend, shape, dtype, with_residual):
 
 
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
-@pytest.mark.parametrize("width", [64, 768, 3584])
-def test_many_rows(backend, width):
-    check(backend, (9001, width), jnp.bfloat16, True)
+@pytest.mark.parametrize("shape", [(9001, 64), (9004, 768), (9001, 3584), (1000, 16384)], ids=str)
+def test_many_rows(backend, shape):
+    check(backend, shape, jnp.bfloat16, True)
+
+
+@pytest.mark.parametrize("backend", ["lowered"], indirect=True)
+@pytest.mark.parametrize("shape", [(1, 64), (16, 192), (8, 4032), (8, 16384)], ids=str)
+def test_the_extreme_widths_fit_in_shared_memory(backend, shape):
+    check(backend, shape, jnp.bfloat16, True)
 
 
 def test_mismatched_shapes_are_named():
