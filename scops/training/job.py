@@ -4,13 +4,13 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -60,26 +60,35 @@ class Job:
     def initial_state(self) -> TrainState:
         """Made on the devices, each shard where it will stay. This uses up `inherited`."""
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
-        # On a GPU that pass joins the draws of like matrices into huge kernels, which take minutes to compile.
+        seed, weights = jnp.uint32(self.config.seed), self.inherited
+        # Hundreds of draws in one program take a GPU minutes to compile. Where they must be, to be made in shards,
+        # it helps to keep XLA from joining them into huge kernels.
+        if not weights and self.mesh is None:
+            weights = _op_by_op(self._draw, seed)
         unjoined = {"xla_disable_hlo_passes": "multi_output_fusion"}
         create = jax.jit(self._create, donate_argnums=0, out_shardings=shardings, compiler_options=unjoined)
-        return create(self.inherited, jnp.uint32(self.config.seed))
+        return create(weights, seed)
 
     def batch(self, step: int) -> Batch:
         """This process's rows of a step. Steps count from 1."""
         size = self.config.train.batch_size
         return self.train.batch(step - 1, size, own_rows(size, self.mesh))
 
+    def _create(self, weights: Variables, seed: jax.Array) -> TrainState:
+        return self.step.initial_state(jax.tree.map(lambda w: w.astype(jnp.float32), weights or self._draw(seed)))
+
     @cached_property
-    def _create(self) -> Callable[[Variables, jax.Array], TrainState]:
-        """One jitted function, so that its shapes and its values come from the same trace."""
-        step, collection = self.step, "lora" if self.config.lora else "params"
+    def _draw(self) -> jax.stages.Wrapped:
+        """The random weights for a seed. It is jitted so that their shapes and their values come from one trace."""
+        model, collection = self.step.model, "lora" if self.config.lora else "params"
+        return jax.jit(lambda seed: {collection: model.initial_variables(jax.random.key(seed))[collection]})
 
-        def create(inherited: Variables, seed: jax.Array) -> TrainState:
-            weights = inherited or {collection: step.model.initial_variables(jax.random.key(seed))[collection]}
-            return step.initial_state(jax.tree.map(lambda weight: weight.astype(jnp.float32), weights))
 
-        return jax.jit(create)
+def _op_by_op(function: jax.stages.Wrapped, argument: jax.Array) -> Variables:
+    """Run only the ops that the result needs, one at a time, so that each is compiled once for each shape."""
+    traced = function.trace(argument)
+    needed, _ = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals), instantiate=True)
+    return jax.tree.unflatten(traced.out_tree, jax.core.eval_jaxpr(needed, traced.jaxpr.consts, argument))
 
 
 def prepare(
