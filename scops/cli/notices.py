@@ -24,6 +24,25 @@ def discard(stream: TextIO) -> None:
         os.dup2(nothing.fileno(), stream.fileno())
 
 
+@contextlib.contextmanager
+def kernel_notices_held() -> Iterator[None]:
+    """Decoding chooses its kernels after the first token is out, and must not say so in the middle of the text."""
+    logger = logging.getLogger("pallas_ops")
+    held: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    logger.addFilter(hold)
+    try:
+        yield
+    finally:
+        logger.removeFilter(hold)
+        for record in held:
+            logger.handle(record)
+
+
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""

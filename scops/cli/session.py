@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from scops.cli.notices import kernel_notices_held
 from scops.errors import UserError
 from scops.generation import Completion, Engine, Prompt, Sampling, complete
 from scops.text.tokenizer import Message, Tokenizer
@@ -86,15 +87,18 @@ class Session:
             [completion] = self._complete([prompt])
             print(_json(completion), flush=True)
             return completion
-        lead = self._lead(prompt)
+        has_begun = False
 
         def show(piece: str) -> None:
-            nonlocal lead
-            print(lead + piece, end="", flush=True)
-            lead = ""
+            nonlocal has_begun
+            if not has_begun:
+                until_the_end.enter_context(kernel_notices_held())
+                piece, has_begun = self._lead(prompt) + piece, True
+            print(piece, end="", flush=True)
 
-        [completion] = self._complete([prompt], show)
-        print(flush=True)
+        with contextlib.ExitStack() as until_the_end:
+            [completion] = self._complete([prompt], show)
+            print(flush=True)
         logger.info("%s", self._summary(completion))
         return completion
 

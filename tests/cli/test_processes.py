@@ -50,6 +50,14 @@ def test_a_closed_standard_input_is_a_missing_prompt(tmp_path):
     assert "there is no prompt" in done.stderr
 
 
+def test_no_notice_lands_inside_a_reply(shared, tmp_path):
+    command = ROOT / "infer.py", shared / "models" / "llama", "--prompt", "The", "--temperature", 0, "--max-tokens", 8
+    apart = python(*command, folder=tmp_path)
+    together = python(*command, folder=tmp_path, stderr=subprocess.STDOUT)
+    assert apart.stdout.strip() and apart.stdout in together.stdout
+    assert "\ncache attention: " in together.stdout
+
+
 @pytest.fixture
 def plot(tmp_path):
     """The quickest command that prints a result."""
