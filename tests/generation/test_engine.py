@@ -85,6 +85,11 @@ def test_lengths_and_settings_within_a_bucket_compile_nothing(engine):
     assert compiled() == before
 
 
+def test_the_memory_held_does_not_grow_along_a_reply(engine):
+    held = [sum(array.nbytes for array in jax.live_arrays()) for _ in engine.stream([SHORT], WARM, max_tokens=200)]
+    assert len(held) > 10 and max(held[2:]) <= held[1]
+
+
 def test_buckets_are_few_and_hold_their_sizes():
     capacities = {size: programs.bucket(size, programs.SMALLEST_CACHE) for size in range(1, 32769)}
     assert all(size <= capacity and capacity % 128 == 0 for size, capacity in capacities.items())
