@@ -12,7 +12,7 @@ from scops.inspection.costs import kernel_name
 from scops.inspection.hlo import Instruction, Program
 from scops.inspection.timeline import Kernel
 
-_MOSAIC = "_mosaic_gpu_kernel"
+_MOSAIC, _TRITON = "_mosaic_gpu_kernel", "quantized_matvec"
 _CUBLAS = re.compile(r"nvjet|gemm|gemv|cutlass|xmma|dot_kernel")
 _CUBLAS_EPILOGUE = re.compile(r"splitKreduce|reduce_1Block")  # a second kernel of the same product
 
@@ -47,6 +47,6 @@ def _family(instruction: Instruction, program: Program) -> Hashable:
 
 
 def _library(kernel: Kernel) -> str | None:
-    if kernel.name.endswith(_MOSAIC):
+    if kernel.name.endswith(_MOSAIC) or kernel.name == _TRITON:
         return kernel.name.removesuffix(_MOSAIC)
     return "matmul" if _CUBLAS.search(kernel.name) and not _CUBLAS_EPILOGUE.search(kernel.name) else None
