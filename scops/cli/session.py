@@ -93,12 +93,12 @@ class Session:
             nonlocal has_begun
             if not has_begun:
                 until_the_end.enter_context(kernel_notices_held())
+                until_the_end.callback(print, flush=True)  # However the reply ends, its line does first.
                 piece, has_begun = self._lead(prompt) + piece, True
             print(piece, end="", flush=True)
 
         with contextlib.ExitStack() as until_the_end:
             [completion] = self._complete([prompt], show)
-            print(flush=True)
         logger.info("%s", self._summary(completion))
         return completion
 
