@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_ops import rms_norm
+from pallas_ops.dispatch import UnsupportedError
 
 EPS = 1e-3
 
@@ -60,6 +61,12 @@ def test_many_rows(backend, shape):
 @pytest.mark.parametrize("shape", [(1, 64), (16, 192), (8, 4032), (8, 16384)], ids=str)
 def test_the_extreme_widths_fit_in_shared_memory(backend, shape):
     check(backend, shape, jnp.bfloat16, True)
+
+
+@pytest.mark.parametrize("width", [80, 4160, 16640])
+def test_a_width_that_the_kernels_cannot_take_is_named(width):
+    with pytest.raises(UnsupportedError, match=f"not {width}"):
+        rms_norm(jnp.ones((2, width), jnp.bfloat16), jnp.ones(width), implementation="pallas")
 
 
 def test_mismatched_shapes_are_named():
