@@ -1,6 +1,6 @@
 """Do the kernels change what is learned? `python -m benchmarks.agreement CORPUS [key=value ...]`
 
-Trains the 124m recipe's model five times side by side, and compares each run's losses with those of float32 on XLA.
+Trains the 124m recipe's model six times side by side, and compares each run's losses with those of float32 on XLA.
 """
 
 import json
@@ -16,6 +16,7 @@ COMMON = "train.steps=300 train.batch_size=8 train.log_every=1 train.valid_every
 RUNS = {
     "xla float32": "model.kernels=xla train.dtype=float32",
     "xla bfloat16": "model.kernels=xla train.dtype=bfloat16",
+    "xla float16": "model.kernels=xla train.dtype=float16",
     "pallas bfloat16": "model.kernels=pallas train.dtype=bfloat16",
     "pallas float16": "model.kernels=pallas train.dtype=float16",
     "xla bfloat16, another seed": "model.kernels=xla train.dtype=bfloat16 seed=1",
@@ -23,7 +24,7 @@ RUNS = {
 
 
 def main(corpus: str, *overrides: str) -> None:
-    share = os.environ | {"XLA_CLIENT_MEM_FRACTION": "0.15"}
+    share = os.environ | {"XLA_CLIENT_MEM_FRACTION": "0.13"}
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(index)) for index in range(len(RUNS))]
         command = [sys.executable, "train.py", "124m", f"data.train={corpus}", *COMMON.split(), *overrides]
