@@ -44,10 +44,10 @@ class Cost(NamedTuple):
 
 
 def cost_of(instruction: Instruction, program: Program, occupancy: Occupancy) -> Cost:
-    body = program.body(instruction)
-    if call := next((inner for inner in body if inner.opcode == "custom-call"), None):
+    if call := program.custom_call(instruction):
         return Cost(*_label(call.scope, kind := kernel_name(call)), *_call_work(call, kind, program, occupancy))
 
+    body = program.body(instruction)
     dots = [inner for inner in body if inner.opcode == "dot"]
     scope = next((scope for inner in [*dots, instruction, *reversed(body)] if "/" in (scope := inner.scope)), "")
     scope = scope or _scope_of_inputs(instruction, program)

@@ -92,9 +92,18 @@ class Program:
             return [leaf for inner in self._computations[called] for leaf in self.body(inner)]
         return [instruction]
 
+    def custom_call(self, instruction: Instruction) -> Instruction | None:
+        """The library's or Pallas's kernel that it is, or that it wraps."""
+        return next((inner for inner in self.body(instruction) if inner.opcode == "custom-call"), None)
+
     def fused(self, instruction: Instruction) -> list[Instruction]:
         """The instructions directly inside a fusion."""
         return self._computations.get(instruction.attribute(r"calls=%([^\s,]+)"), [])
+
+
+def as_identifier(name: str) -> str:
+    """An instruction's name as a kernel would bear it."""
+    return re.sub(r"\W", "_", name)
 
 
 def _shape(dtype: str, bits: str, dims: str) -> Shape:

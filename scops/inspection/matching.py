@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from scops.inspection.costs import kernel_name
-from scops.inspection.hlo import Instruction, Program
+from scops.inspection.hlo import Instruction, Program, as_identifier
 from scops.inspection.timeline import Kernel
 
 _MOSAIC, _TRITON = "_mosaic_gpu_kernel", "quantized_matvec"
@@ -20,7 +20,7 @@ _CUBLAS_EPILOGUE = re.compile(r"splitKreduce|reduce_1Block")  # a second kernel 
 def match(kernels: list[Kernel], program: Program, calls: int) -> list[Kernel]:
     """The kernels of `calls` runs of the program, each with its instruction if that can be told."""
     kernels = sorted(kernels, key=lambda kernel: kernel.start)
-    fusions = {re.sub(r"\W", "_", name): one for name, one in program.instructions.items() if one.opcode == "fusion"}
+    fusions = {as_identifier(name): one for name, one in program.instructions.items() if one.opcode == "fusion"}
     planned, launched = defaultdict(list), defaultdict(list)
     for instruction in program.schedule():
         planned[_family(instruction, program)].append(instruction.name)
@@ -41,7 +41,7 @@ def match(kernels: list[Kernel], program: Program, calls: int) -> list[Kernel]:
 
 def _family(instruction: Instruction, program: Program) -> Hashable:
     """XLA gives equal fusions one kernel, named after one of them."""
-    if call := next((inner for inner in program.body(instruction) if inner.opcode == "custom-call"), None):
+    if call := program.custom_call(instruction):
         return kernel_name(call)
     return (instruction.outputs, *program.inputs(instruction)) if instruction.opcode == "fusion" else None
 

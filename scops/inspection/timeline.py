@@ -2,12 +2,11 @@
 
 import bisect
 import itertools
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from scops.inspection.hlo import Program
+from scops.inspection.hlo import Program, as_identifier
 
 # XLA marks the span of each graph, whether it replays it or, because it is traced, launches its kernels one by one.
 _GRAPH_EVENTS = ("WARNING: CommandBuffer disabled when profiling", "command_buffer::execute")
@@ -56,11 +55,11 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
     graphs = sorted((event.start, event.end) for event in host if event.name.startswith(_GRAPH_EVENTS))
     calls = {event.stats["correlation_id"]: event.start for event in host if "correlation_id" in event.stats}
     graph_of = {call: span for call, start in calls.items() if (span := _span_around(start, graphs))}
-    names = {re.sub(r"\W", "_", name): name for name in program.instructions}
+    names = {as_identifier(name): name for name in program.instructions}
     kernels = [
         Kernel(
             event.name,
-            names.get(re.sub(r"\W", "_", str(event.stats.get("hlo_op")).split("::")[-1])),
+            names.get(as_identifier(str(event.stats.get("hlo_op")).split("::")[-1])),
             event.start,
             event.end,
             "cuda_graph_id" in event.stats or event.stats.get("correlation_id") in graph_of,
