@@ -1,6 +1,7 @@
 """Do the kernels change what is learned? `python -m benchmarks.agreement CORPUS [key=value ...]`
 
-Trains the 124m recipe's model six times side by side, and compares each run's losses with those of float32 on XLA.
+Trains the 124m recipe's model in each precision from each seed, and compares each run's losses with those of
+float32 on XLA from the same seed, which has the same first weights and the same batches.
 """
 
 import json
@@ -8,40 +9,47 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-COMMON = "train.steps=300 train.batch_size=8 train.log_every=1 train.valid_every=300 optimizer.warmup_steps=30"
+# An eighth of the recipe's rows, which float32 gets through in a minute, and so its learning rate over about √8.
+COMMON = "train.steps=300 train.batch_size=8 optimizer.lr=2e-4 train.log_every=1 train.valid_every=300"
 RUNS = {
-    "xla float32": "model.kernels=xla train.dtype=float32",
-    "xla bfloat16": "model.kernels=xla train.dtype=bfloat16",
-    "xla float16": "model.kernels=xla train.dtype=float16",
+    "xla float32": "model.kernels=xla train.dtype=float32 train.remat=full",
+    "xla bfloat16": "model.kernels=xla train.dtype=bfloat16 train.remat=full",
+    "xla float16": "model.kernels=xla train.dtype=float16 train.remat=full",
     "pallas bfloat16": "model.kernels=pallas train.dtype=bfloat16",
     "pallas float16": "model.kernels=pallas train.dtype=float16",
-    "xla bfloat16, another seed": "model.kernels=xla train.dtype=bfloat16 seed=1",
 }
+SEEDS = range(3)
+SHARE_OF_THE_CARD = {"XLA_CLIENT_MEM_FRACTION": "0.09"}
+
+Log = list[dict[str, float]]
+
+
+def train(settings: list[str]) -> Log:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "train.py", "124m", *settings, f"out={folder}"]
+        subprocess.run(command, env=os.environ | SHARE_OF_THE_CARD, check=True)
+        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def print_table(logs: dict[tuple[str, int], Log]) -> None:
+    losses = {key: np.array([line["loss"] for line in log]) for key, log in logs.items()}
+    print(f"{'run':18}{'seed':>5}{'mean gap':>10}{'largest gap':>13}{'validation':>12}{'skipped':>9}")
+    for (name, seed), log in sorted(logs.items()):
+        gaps = abs(losses[name, seed] - losses["xla float32", seed])
+        skipped = sum(line.get("skipped", False) for line in log)
+        print(f"{name:18}{seed:5}{gaps.mean():10.4f}{gaps.max():13.4f}{log[-1]['valid_loss']:12.4f}{skipped:9}")
 
 
 def main(corpus: str, *overrides: str) -> None:
-    share = os.environ | {"XLA_CLIENT_MEM_FRACTION": "0.13"}
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(scratch, str(index)) for index in range(len(RUNS))]
-        command = [sys.executable, "train.py", "124m", f"data.train={corpus}", *COMMON.split(), *overrides]
-        processes = [
-            subprocess.Popen([*command, *settings.split(), f"out={folder}"], env=share)
-            for settings, folder in zip(RUNS.values(), folders, strict=True)
-        ]
-        if max(abs(process.wait()) for process in processes):
-            sys.exit("a run failed")
-        logs = [
-            [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()] for folder in folders
-        ]
-
-    losses = np.array([[line["loss"] for line in log] for log in logs])
-    print(f"{'run':28}{'mean gap':>10}{'largest gap':>13}{'validation':>12}")
-    for name, gaps, log in zip(RUNS, abs(losses - losses[0]), logs, strict=True):
-        print(f"{name:28}{gaps.mean():10.4f}{gaps.max():13.4f}{log[-1]['valid_loss']:12.4f}")
+    shared = [f"data.train={corpus}", *COMMON.split(), *overrides]
+    runs = {(name, seed): [*shared, *RUNS[name].split(), f"seed={seed}"] for seed in SEEDS for name in RUNS}
+    with ThreadPoolExecutor(len(RUNS)) as pool:
+        print_table(dict(zip(runs, pool.map(train, runs.values()), strict=True)))
 
 
 if __name__ == "__main__":
