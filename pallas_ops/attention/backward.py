@@ -68,8 +68,8 @@ def backward(
     width, stages = tuning.backward_queries, tuning.backward_stages
 
     def body(
-        streamed: Streamed, k: Ref, v: Ref, segments: Segments | None, span: Ref, dq: Ref, dk: Ref, dv: Ref, *,
-        smem: Streamed, k_smem: Ref, v_smem: Ref, ds_smem: Ref, dq_smem: Ref,
+        streamed: Streamed, k: Ref, v: Ref, segments: Segments | None, span: Ref, dealt: Ref,
+        dq: Ref, dk: Ref, dv: Ref, *, smem: Streamed, k_smem: Ref, v_smem: Ref, ds_smem: Ref, dq_smem: Ref,
         dkv_smem: Ref, ring: Ring, kv_ring: Ring, shared: Ref,
     ) -> None:  # fmt: skip
         def steps_of(tile: Tile) -> tuple[jax.Array, jax.Array]:
@@ -98,7 +98,7 @@ def backward(
             return Progress(done.tiles + 1, done.turns + count)
 
         def producer() -> None:
-            done = tiles.loop(workers, fetch_tile)
+            done = tiles.loop(workers, fetch_tile, dealt)
             kv_ring.drain(done.tiles)
             ring.drain(done.turns)
 
@@ -181,10 +181,16 @@ def backward(
                 gradient = plgpu.ACC((ROWS, dim))
                 return pl.run_scoped(functools.partial(sweep_tile, me, tile, done), gradient, gradient)
 
-            tiles.loop(workers, visit)
+            tiles.loop(workers, visit, dealt)
             plgpu.wait_smem_to_gmem(0)
 
         specialize(producer, consumer)
+
+    span = dealt = None
+    if segments:  # A worker has few tiles here, too few for long and short documents to even out by chance.
+        span = spans(segments.kv, segments.q, width)
+        first = jnp.arange(tiles.blocks) * (BLOCK // width) if causal else span[..., 0]
+        dealt = tiles.deal(workers, span[..., 1] - first)
 
     # Tied to this call's data, or XLA would zero every layer's dq at once, and hold them all.
     zero, _ = lax.optimization_barrier((jnp.float32(0), streamed.d_out))
@@ -209,5 +215,5 @@ def backward(
             "kv_ring": Ring.allocate(1, copies=2, readers=CONSUMERS),
             "shared": plgpu.Barrier(num_arrivals=CONSUMERS),
         },
-    )(streamed, k, v, segments, segments and spans(segments.kv, segments.q, width), dq)
+    )(streamed, k, v, segments, span, dealt, dq)
     return (jax.freeze(dq) * scale).astype(dtype), dk, dv

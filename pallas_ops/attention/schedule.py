@@ -52,13 +52,29 @@ class Tiles(NamedTuple):
     def pairs(self) -> int:
         return self.batch * self.heads * math.ceil(self.blocks / 2)
 
-    def loop(self, workers: int, visit: Callable[[Tile, Progress], Progress]) -> Progress:
+    def deal(self, workers: int, costs: jax.Array) -> jax.Array:
+        """The pair for each [round, worker], where documents make the blocks' costs [batch, blocks] uneven.
+
+        Each round keeps its pairs, for the cache's sake, but the rounds are sorted by cost in alternate directions.
+        The last one falls, which leaves its gaps at the end.
+        """
+        low = jnp.arange(math.ceil(self.blocks / 2))
+        high = self.blocks - 1 - low
+        of_pairs = jnp.repeat(costs[:, low] + costs[:, high] * (low != high), self.heads, axis=0).ravel()
+        by_round = jnp.pad(of_pairs, (0, -self.pairs % workers), constant_values=-1).reshape(-1, workers)
+        rounds = jnp.arange(len(by_round))[:, None]
+        return rounds * workers + jnp.argsort(jnp.where(rounds[::-1] % 2, by_round, -by_round))
+
+    def loop(self, workers: int, visit: Callable[[Tile, Progress], Progress], dealt: Ref = None) -> Progress:
         """Visit this worker's tiles. With one worker for each head, a head's tiles never run side by side."""
         worker, per_head = lax.axis_index("workers"), math.ceil(self.blocks / 2)
         by_head = workers == self.batch * self.heads
 
         def visit_pair(round: jax.Array, done: Progress) -> Progress:
-            pair = worker * per_head + round if by_head else round * workers + worker
+            if by_head:
+                pair = worker * per_head + round
+            else:
+                pair = round * workers + worker if dealt is None else dealt[round, worker]
             row, low = lax.div(pair, per_head), lax.rem(pair, per_head)
             batch, head, high = lax.div(row, self.heads), lax.rem(row, self.heads), self.blocks - 1 - low
 

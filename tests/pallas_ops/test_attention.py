@@ -37,6 +37,7 @@ LARGE = {
     "length_4092": Case(4092, dim=128, heads=8, kv_heads=2),
     "many_tiles": Case(1024, batch=6, heads=12, kv_heads=12),
     "packed_long": Case(2048, batch=3, heads=14, kv_heads=2, segments="documents"),
+    "packed_many_rounds": Case(1100, dim=128, batch=7, heads=10, kv_heads=10, segments="documents"),
     "unmasked_long": Case(1280, dim=128, batch=4, heads=8, kv_heads=4, causal=False, dtype=jnp.float16),
 }
 
@@ -142,12 +143,31 @@ def test_a_named_implementation_never_falls_back():
         flash_attention(x, x, x, implementation="fast")
 
 
+def over_workers(tiles, workers, visit, costs=None):
+    dealt = None if costs is None else tiles.deal(workers, costs)
+    return jax.vmap(lambda: tiles.loop(workers, visit, dealt).turns, axis_name="workers", axis_size=workers)()
+
+
+@pytest.mark.parametrize("uneven", [False, True])
 @pytest.mark.parametrize(("tiles", "workers"), [(Tiles(2, 3, 5), 4), (Tiles(1, 2, 8), 7), (Tiles(2, 2, 3), 4)])
-def test_every_tile_goes_to_one_worker(tiles, workers):
+def test_every_tile_goes_to_one_worker(tiles, workers, uneven):
     def mark(tile, done):
         return done._replace(
             turns=done.turns + (1 << (tile.batch * tiles.heads + tile.head) * tiles.blocks + tile.block)
         )
 
-    marks = jax.vmap(lambda: tiles.loop(workers, mark).turns, axis_name="workers", axis_size=workers)()
+    costs = jnp.asarray(np.random.default_rng(0).integers(0, 4, (tiles.batch, tiles.blocks)))
+    marks = over_workers(tiles, workers, mark, costs if uneven else None)
     assert marks.sum() == np.bitwise_or.reduce(marks) == 2 ** np.prod(tiles) - 1
+
+
+def test_dealing_by_cost_evens_out_the_workers():
+    tiles, workers = Tiles(2, 8, 64), 128
+    costs = jnp.asarray(np.random.default_rng(0).integers(1, 12, (tiles.batch, tiles.blocks)))
+
+    def add_cost(tile, done):
+        return done._replace(turns=done.turns + costs[tile.batch, tile.block])
+
+    loads = over_workers(tiles, workers, add_cost, costs)
+    assert loads.sum() == tiles.heads * costs.sum()
+    assert loads.max() < 1.1 * loads.mean() < over_workers(tiles, workers, add_cost).max()
