@@ -1,4 +1,7 @@
-"""format_1/ holds a run as format version 1 wrote it, stopped at step 2 of 4. It must never be made again."""
+"""format_1/ holds runs as format version 1 wrote them, stopped at step 2 of 4.
+
+They must never be made again.
+"""
 
 import json
 import shutil
@@ -6,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from scops import load
 from scops.config import load_config
 from scops.formats import load_model
 from scops.formats.checkpoints import checksums
@@ -39,3 +43,14 @@ def test_a_checkpoint_from_a_device_that_is_absent_opens(run):
 
     assert load_model(run).params["norm"]["weight"].shape == (8,)
     assert (train(load_config(run / "config.yaml")) / "checkpoints/4").is_dir()
+
+
+def test_a_lora_run_finds_its_gguf_and_resumes_to_the_same_losses(run, logged, monkeypatch):
+    monkeypatch.chdir("lora")
+    assert load(run).score_file("chats.jsonl") == pytest.approx((93, 5.774327), rel=1e-5)
+
+    train(load_config(run / "config.yaml"))
+
+    expected = map(json.loads, Path("unbroken_metrics.jsonl").read_text().splitlines())
+    for line, unbroken in zip(logged(run), expected, strict=True):
+        assert line == pytest.approx({key: unbroken[key] for key in line}, rel=1e-5)
