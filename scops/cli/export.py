@@ -36,10 +36,10 @@ def export(
 ) -> None:
     """Write a model for transformers, peft or llama.cpp, and measure how close it stays to its source."""
     compute_dtype = prepare(dtype, kernels)
+    from scops.export import export_model, parse_target
+    from scops.export.destination import check_destination
     from scops.formats import load_model
     from scops.formats.adapters import read_adapter
-    from scops.formats.export import export_model, parse_target
-    from scops.formats.export.destination import check_destination
     from scops.generation.compare import distance, predict, probe_tokens
 
     # Whatever can be refused is refused before the model loads.

@@ -20,8 +20,9 @@ from scops.formats.gguf.layout import gguf_name, rows_from_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import hf_name
 from scops.formats.parameters import ParamPath, Shape, StoredTensor, parameter_shapes
-from scops.formats.run import RunRecord, is_run, run_adapter
+from scops.formats.run import run_adapter
 from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
+from scops.store.record import RunRecord, is_run
 from scops.text.json_file import read_json
 
 logger = logging.getLogger(__name__)

@@ -19,8 +19,9 @@ from scops.formats.hf.model import CONFIG, open_hf_model
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import StoredModel, place
 from scops.formats.quantize import quantize_params
-from scops.formats.run import is_run, load_run, run_tokenizer
+from scops.formats.run import load_run
 from scops.formats.source import ADAPTER_CONFIG, canonical, locate
+from scops.store.record import is_run, run_tokenizer
 from scops.text import Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -1,11 +1,7 @@
-"""The run folder: its layout, and reading it as a model. docs/training.md describes the format."""
+"""A run folder as a model."""
 
-import contextlib
-import dataclasses
 import functools
-import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,70 +9,12 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from model import LoraConfig, ModelConfig, RopeScaling
+from model import LoraConfig
 from scops.errors import UserError
-from scops.formats.checkpoints import Checkpoint, CheckpointStore, find_damage
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import place
-from scops.text import Tokenizer
-
-FORMAT_KEY = "scops_run_format"
-FORMAT_VERSION = 1
-
-RECORD = "run.json"
-CONFIG = "config.yaml"
-TOKENIZER = "tokenizer"
-CHECKPOINTS = "checkpoints"
-METRICS = "metrics.jsonl"
-
-
-@dataclass(frozen=True)
-class Base:
-    """The model that a run started from. A LoRA run needs it for ever."""
-
-    source: str  # an absolute path or a hub id
-    fingerprint: str
-    quantize: str | None = None
-    relative: str | None = None  # the same path from the run folder, for when both have moved
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    """What a run's checkpoints mean, and all that must stay the same for the run to resume."""
-
-    model: ModelConfig
-    lora: LoraConfig | None
-    base: Base | None
-    data_fingerprint: str
-    seed: int
-    batch_size: int
-    seq_len: int
-    optimizer: str = "adamw"
-    loss: str = "cross-entropy"
-    tokenizer_checksums: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    def to_json(self) -> str:
-        return json.dumps({FORMAT_KEY: FORMAT_VERSION} | dataclasses.asdict(self), indent=2) + "\n"
-
-    @classmethod
-    def read(cls, folder: Path) -> "RunRecord":
-        path = folder / RECORD
-        try:
-            fields = json.loads(path.read_bytes(), object_hook=_with_tuples)
-            if (version := fields.pop(FORMAT_KEY)) != FORMAT_VERSION:
-                raise UserError(f"{folder} is a run of format {version}, but this Scops reads format {FORMAT_VERSION}")
-            model, lora, base = fields.pop("model"), fields.pop("lora"), fields.pop("base")
-            model["rope_scaling"] = model["rope_scaling"] and RopeScaling(**model["rope_scaling"])
-            return cls(ModelConfig(**model), lora and LoraConfig(**lora), base and Base(**base), **fields)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
-
-
-def is_run(folder: Path) -> bool:
-    if not (path := folder / RECORD).is_file():
-        return False
-    with path.open("rb") as file:
-        return FORMAT_KEY.encode() in file.read(4096)
+from scops.store.checkpoints import Checkpoint, CheckpointStore
+from scops.store.record import CHECKPOINTS, CONFIG, Base, RunRecord, run_tokenizer
 
 
 def load_run(
@@ -99,20 +37,6 @@ def run_adapter(folder: Path) -> tuple[LoraConfig, dict[str, Any]]:
     return lora, jax.device_put(_newest(folder).host_weights()["lora"])
 
 
-def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
-    with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
-        for text in file:
-            with contextlib.suppress(ValueError):  # The last line may be half written, or torn by a kill.
-                if isinstance(line := json.loads(text), dict) and "step" in line:
-                    yield line
-
-
-def run_tokenizer(folder: Path) -> Tokenizer:
-    if damage := find_damage(folder / TOKENIZER, RunRecord.read(folder).tokenizer_checksums):
-        raise UserError(f"{folder / TOKENIZER} is damaged: {damage}")
-    return Tokenizer.load(folder / TOKENIZER)
-
-
 def _newest(folder: Path) -> Checkpoint:
     if (checkpoint := CheckpointStore(folder / CHECKPOINTS).latest(weights_only=True)) is None:
         raise UserError(f"the run {folder} has no sound checkpoint; run its training command to make one")
@@ -132,7 +56,3 @@ def _find_base(folder: Path, base: Base, load_model: Callable[..., LoadedModel])
         f"{folder} is an adapter for {base.source}, which {'has changed' if sources else 'is gone'}. To say where "
         f"the original is now, run: scops train {folder / CONFIG} out={folder} model.source=PATH"
     )
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scops.errors import UserError
-from scops.formats.run import METRICS, read_metrics
+from scops.store.record import METRICS, read_metrics
 
 PANELS = {"loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate", "tokens_per_second": "Tokens a second"}
 FORMATS = (".png", ".svg", ".pdf")

@@ -14,8 +14,8 @@ from typing import Any
 
 from scops.config import Config, dump_config, load_config
 from scops.errors import UserError
-from scops.formats import run
-from scops.formats.checkpoints import PARTIAL, CheckpointStore, checksums, flush
+from scops.store import record as run
+from scops.store.checkpoints import PARTIAL, CheckpointStore, checksums, flush
 from scops.text import Tokenizer
 from scops.training import events
 from scops.training.job import Job

@@ -20,7 +20,7 @@ from scops.config import Config
 from scops.data import Batch, Dataset, open_dataset, train_tokenizer
 from scops.errors import UserError
 from scops.formats import LoadedModel, load_model, load_tokenizer, resolve_dtype
-from scops.formats.run import Base, RunRecord
+from scops.store.record import Base, RunRecord
 from scops.text import Tokenizer
 from scops.training.chat_tokens import warn_of_untrained_chat_tokens
 from scops.training.optimizer import Optimizer, choose_optimizer

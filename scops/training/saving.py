@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from scops.errors import UserError
-from scops.formats.checkpoints import Checkpoint, flush
-from scops.formats.run import METRICS
+from scops.store.checkpoints import Checkpoint, flush
+from scops.store.record import METRICS
 from scops.training import cluster
 from scops.training.folder import RunFolder
 from scops.training.job import Job

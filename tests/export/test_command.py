@@ -14,13 +14,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
+from scops.export import export_model, writers
 from scops.formats import LoadedModel, adapters, load_model
-from scops.formats.export import export_model, writers
 from scops.formats.gguf.file import read_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.quantize import quantize_matrix
-from scops.formats.run import RunRecord
 from scops.generation.compare import distance
+from scops.store.record import RunRecord
 
 RUN = Path(__file__).parents[1] / "training/format_1/run"
 UP = ("layers_1", "mlp", "up_proj", "weight")

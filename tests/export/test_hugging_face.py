@@ -10,9 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 from model import RopeScaling
 from scops.errors import UserError
+from scops.export import export_model
 from scops.formats import load_model
 from scops.formats.adapters import read_adapter
-from scops.formats.export import export_model
 
 TOKENS = np.random.default_rng(0).integers(500, size=(2, 128))
 TEXT = "Is 1234 prime?\n\n1."

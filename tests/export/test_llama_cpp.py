@@ -11,8 +11,8 @@ import pytest
 from model import ModelConfig, RopeScaling, Transformer
 from scops.config import DataConfig
 from scops.data import train_tokenizer
+from scops.export import export_model
 from scops.formats import LoadedModel, load_model
-from scops.formats.export import export_model
 from scops.formats.gguf.file import read_gguf
 from scops.formats.gguf.tokenizer import tokenizer_from_gguf
 from scops.generation.compare import probe_text

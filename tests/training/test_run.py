@@ -13,7 +13,8 @@ import pytest
 
 from scops.config import load_config
 from scops.errors import UserError
-from scops.formats import checkpoints, load_model
+from scops.formats import load_model
+from scops.store import checkpoints
 from scops.training import job, progress, train
 from scops.training.folder import RunFolder
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from scops.errors import UserError
+from scops.export.destination import base_locations, check_destination, is_gguf_name, staged
+from scops.export.weights import matrix_kinds
+from scops.export.writers import write_gguf_adapter, write_gguf_model, write_hf_model, write_peft_adapter
 from scops.formats.dtypes import SHORT_NAMES
-from scops.formats.export.destination import base_locations, check_destination, is_gguf_name, staged
-from scops.formats.export.weights import matrix_kinds
-from scops.formats.export.writers import write_gguf_adapter, write_gguf_model, write_hf_model, write_peft_adapter
 from scops.formats.loaded import LoadedModel
 from scops.formats.quantize import MIXES
 

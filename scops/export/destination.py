@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from scops.errors import UserError
-from scops.formats.checkpoints import flush
-from scops.formats.run import CHECKPOINTS, TOKENIZER, RunRecord, is_run
+from scops.store.checkpoints import flush
+from scops.store.record import CHECKPOINTS, TOKENIZER, RunRecord, is_run
 
 # A folder is a model or an adapter only while it has one of these.
 CONFIGS = ("config.json", "adapter_config.json")

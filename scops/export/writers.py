@@ -8,12 +8,12 @@ import gguf
 from flax.traverse_util import flatten_dict
 
 from scops.errors import UserError
+from scops.export.containers import write_gguf, write_safetensors
+from scops.export.destination import base_locations
+from scops.export.gguf_tokenizer import tokenizer_to_gguf
+from scops.export.weights import PendingTensor, merged_tensors
 from scops.formats.adapters import gguf_adapter_name, peft_name
 from scops.formats.dtypes import resolve_dtype
-from scops.formats.export.containers import write_gguf, write_safetensors
-from scops.formats.export.destination import base_locations
-from scops.formats.export.gguf_tokenizer import tokenizer_to_gguf
-from scops.formats.export.weights import PendingTensor, merged_tensors
 from scops.formats.gguf.config import ARCHITECTURES, config_to_gguf, rope_freqs
 from scops.formats.gguf.file import is_gguf, read_gguf
 from scops.formats.gguf.layout import ROPE_FREQS, gguf_name, rows_to_gguf

@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from scops.formats.export.weights import PendingTensor
+from scops.export.weights import PendingTensor
 
 VALUE_TYPES = {
     bool: gguf.GGUFValueType.BOOL,
