@@ -14,12 +14,24 @@ from pathlib import Path
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="a suite, a row or a glob of rows (default: all)")
-    parser.add_argument("--list", action="store_true", help="print the rows' names, and run nothing")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures, again as each one comes")
-    parser.add_argument("--recorded", action="store_true", help="run no peers: show their recorded figures")
-    parser.add_argument("--alone", action="store_true", help="let each job prepare on an idle card, too")
-    parser.add_argument("--smoke", action="store_true", help="tiny shapes on the CPU, to check the code")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="a suite, a row or a glob of rows (default: all)"
+    )
+    parser.add_argument(
+        "--list", action="store_true", help="print the rows' names, and run nothing"
+    )
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="save the figures, again as each one comes"
+    )
+    parser.add_argument(
+        "--recorded", action="store_true", help="run no peers: show their recorded figures"
+    )
+    parser.add_argument(
+        "--alone", action="store_true", help="let each job prepare on an idle card, too"
+    )
+    parser.add_argument(
+        "--smoke", action="store_true", help="tiny shapes on the CPU, to check the code"
+    )
     options = parser.parse_args()
     if options.smoke:  # The shapes are chosen on import, here and in every job.
         os.environ.update(SCOPS_BENCHMARKS_SMOKE="1", JAX_PLATFORMS="cpu")

@@ -15,7 +15,9 @@ from pathlib import Path
 import numpy as np
 
 # An eighth of the recipe's rows, which float32 gets through in a minute, and so its learning rate over about √8.
-COMMON = "train.steps=300 train.batch_size=8 optimizer.lr=2e-4 train.log_every=1 train.valid_every=300"
+COMMON = (
+    "train.steps=300 train.batch_size=8 optimizer.lr=2e-4 train.log_every=1 train.valid_every=300"
+)
 RUNS = {
     "xla float32": "model.kernels=xla train.dtype=float32 train.remat=full",
     "xla bfloat16": "model.kernels=xla train.dtype=bfloat16 train.remat=full",
@@ -38,16 +40,24 @@ def train(settings: list[str]) -> Log:
 
 def print_table(logs: dict[tuple[str, int], Log]) -> None:
     losses = {key: np.array([line["loss"] for line in log]) for key, log in logs.items()}
-    print(f"{'run':18}{'seed':>5}{'mean gap':>10}{'largest gap':>13}{'validation':>12}{'skipped':>9}")
+    print(
+        f"{'run':18}{'seed':>5}{'mean gap':>10}{'largest gap':>13}{'validation':>12}{'skipped':>9}"
+    )
     for (name, seed), log in sorted(logs.items()):
         gaps = abs(losses[name, seed] - losses["xla float32", seed])
         skipped = sum(line.get("skipped", False) for line in log)
-        print(f"{name:18}{seed:5}{gaps.mean():10.4f}{gaps.max():13.4f}{log[-1]['valid_loss']:12.4f}{skipped:9}")
+        print(
+            f"{name:18}{seed:5}{gaps.mean():10.4f}{gaps.max():13.4f}{log[-1]['valid_loss']:12.4f}{skipped:9}"
+        )
 
 
 def main(corpus: str, *overrides: str) -> None:
     shared = [f"data.train={corpus}", *COMMON.split(), *overrides]
-    runs = {(name, seed): [*shared, *RUNS[name].split(), f"seed={seed}"] for seed in SEEDS for name in RUNS}
+    runs = {
+        (name, seed): [*shared, *RUNS[name].split(), f"seed={seed}"]
+        for seed in SEEDS
+        for name in RUNS
+    }
     with ThreadPoolExecutor(len(RUNS)) as pool:
         print_table(dict(zip(runs, pool.map(train, runs.values()), strict=True)))
 

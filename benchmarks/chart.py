@@ -26,11 +26,19 @@ def draw(rows: dict[str, Any]) -> Figure:
         for lane, (rate, (label, colour)) in enumerate(zip(rates, COLOURS.items(), strict=True)):
             bar = axes.barh(place + 0.26 * (lane - 1), rate / row["limit"], 0.24, color=colour)
             bar.set_label("_repeated" if place else label)
-            axes.bar_label(bar, [f"{rate:,.0f}"], padding=3, fontsize=9, fontweight="normal" if lane else "bold")
+            axes.bar_label(
+                bar,
+                [f"{rate:,.0f}"],
+                padding=3,
+                fontsize=9,
+                fontweight="normal" if lane else "bold",
+            )
     axes.set_yticks(range(len(rows)), [FILES[name] for name in rows])
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "25%", "50%", "75%", "100%"])
     axes.set(xlim=(0, 1.08), xlabel="share of the memory limit")
-    axes.set_title("Decoding one sequence on an H100, in tokens a second", loc="left", fontweight="bold")
+    axes.set_title(
+        "Decoding one sequence on an H100, in tokens a second", loc="left", fontweight="bold"
+    )
     axes.invert_yaxis()
     axes.tick_params(left=False)
     axes.spines[["top", "right", "left"]].set_visible(False)

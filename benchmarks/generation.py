@@ -32,20 +32,29 @@ def speed(bench: Bench, name: str, _group: str) -> None:
 
     def prepare(_: str, case: str) -> Measure:
         loaded = _with_adapter(base) if case == "adapter" else base
-        model = loaded.transformer(resolve_dtype("auto"), case if case in ("triton", "xla") else "auto")
+        model = loaded.transformer(
+            resolve_dtype("auto"), case if case in ("triton", "xla") else "auto"
+        )
         engine = Engine(model, loaded.variables)
         sampling = Sampling(temperature=0.8, top_p=0.95) if case == "top-p" else Sampling()
-        shape = 8 if case == "batch-8" else 1, {"deep": DEPTH, "prefill": PREFILL}.get(case, SHORT_PROMPT)
+        shape = (
+            8 if case == "batch-8" else 1,
+            {"deep": DEPTH, "prefill": PREFILL}.get(case, SHORT_PROMPT),
+        )
         prompts = np.random.default_rng(0).integers(model.config.vocab_size, size=shape).tolist()
 
         def rate() -> float:
             start = time.perf_counter()
-            stream = engine.stream(prompts, sampling, max_tokens=1 if case == "prefill" else 1 + DECODE)
+            stream = engine.stream(
+                prompts, sampling, max_tokens=1 if case == "prefill" else 1 + DECODE
+            )
             next(stream)
             first = time.perf_counter()
             if case == "prefill":
                 return PREFILL / (first - start)
-            return sum(len(ids) for chunk in stream for ids in chunk) / (time.perf_counter() - first)
+            return sum(len(ids) for chunk in stream for ids in chunk) / (
+                time.perf_counter() - first
+            )
 
         rate()
         return lambda: statistics.median(rate() for _ in range(REPEATS))
@@ -66,7 +75,9 @@ def start(bench: Bench, name: str, cache: str) -> None:
     elapsed = time.time() - bench.started
     list(stream)
     held = peak_memory() - MODELS[name.split("-")[0]].cache_bytes(SMALLEST_CACHE)
-    bench.report(**{f"first_token_{cache}": elapsed}, memory=held / Path(loaded.source).stat().st_size)
+    bench.report(
+        **{f"first_token_{cache}": elapsed}, memory=held / Path(loaded.source).stat().st_size
+    )
 
 
 def write(_: Bench, name: str) -> None:
@@ -75,7 +86,9 @@ def write(_: Bench, name: str) -> None:
 
 
 def model_config(s: Shape) -> ModelConfig:
-    return ModelConfig(s.vocab, s.width, s.layers, s.heads, s.kv_heads, s.head_dim, s.ffn, tied_embeddings=s.tied)
+    return ModelConfig(
+        s.vocab, s.width, s.layers, s.heads, s.kv_heads, s.head_dim, s.ffn, tied_embeddings=s.tied
+    )
 
 
 def _load(name: str) -> LoadedModel:
@@ -83,7 +96,9 @@ def _load(name: str) -> LoadedModel:
     if mix != "bf16":
         return load_model(synthetic_gguf(MODELS[size], mix), dtype=resolve_dtype("auto"))
     config = model_config(MODELS[size])
-    return LoadedModel(config, _random(Transformer(config), "params", jnp.bfloat16), None, name, name)
+    return LoadedModel(
+        config, _random(Transformer(config), "params", jnp.bfloat16), None, name, name
+    )
 
 
 def _with_adapter(base: LoadedModel) -> LoadedModel:
@@ -94,7 +109,11 @@ def _with_adapter(base: LoadedModel) -> LoadedModel:
 
 def _random(model: Transformer, collection: str, dtype: Any) -> Any:
     def fill(leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        return 0.02 * jax.random.normal(key, leaf.shape, dtype) if leaf.ndim == 2 else jnp.ones(leaf.shape)
+        return (
+            0.02 * jax.random.normal(key, leaf.shape, dtype)
+            if leaf.ndim == 2
+            else jnp.ones(leaf.shape)
+        )
 
     key = jax.random.key(0)
     return jax.tree.map(fill, jax.eval_shape(model.initial_variables, key)[collection])

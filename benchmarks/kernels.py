@@ -34,9 +34,15 @@ def packing(bench: Bench) -> None:
     """Forward plus backward, on rows that are one document or many."""
 
     def prepare(_: str, mask: str) -> Measure:
-        lengths = np.random.default_rng(0).integers(DOCUMENT // 2, 3 * DOCUMENT // 2, (PACKED.batch, PACKED.length))
-        ids = [np.searchsorted(ends, np.arange(PACKED.length), "right") for ends in lengths.cumsum(1)]
-        masks = {"segment_ids": jnp.asarray(np.stack(ids), jnp.int32)} if mask == "documents" else {}
+        lengths = np.random.default_rng(0).integers(
+            DOCUMENT // 2, 3 * DOCUMENT // 2, (PACKED.batch, PACKED.length)
+        )
+        ids = [
+            np.searchsorted(ends, np.arange(PACKED.length), "right") for ends in lengths.cumsum(1)
+        ]
+        masks = (
+            {"segment_ids": jnp.asarray(np.stack(ids), jnp.int32)} if mask == "documents" else {}
+        )
         seconds = attention_timer(_causal, PACKED, "both", **masks)
         return lambda: seconds() * 1e3
 
@@ -56,9 +62,15 @@ def norm(bench: Bench, implementation: str = OURS) -> None:
         x, residual, *cotangents = (normal(seed, *NORM[shape]) for seed in range(4))
         gain = jnp.ones(x.shape[1])
         if passes == "forward":
-            seconds = each(lambda x, residual, gain: op(x, gain, residual=residual), x, residual, gain)
-        elif implementation == "xla":  # At its best: from the saved sum alone, with nothing wider kept.
-            seconds = each(lambda ct, *at: jax.vjp(lambda x, g: [op(x, g), x], *at)[1](ct), cotangents, x, gain)
+            seconds = each(
+                lambda x, residual, gain: op(x, gain, residual=residual), x, residual, gain
+            )
+        elif (
+            implementation == "xla"
+        ):  # At its best: from the saved sum alone, with nothing wider kept.
+            seconds = each(
+                lambda ct, *at: jax.vjp(lambda x, g: [op(x, g), x], *at)[1](ct), cotangents, x, gain
+            )
         else:
             _, pull_back = jax.vjp(lambda x, gain: op(x, gain, residual=residual), x, gain)
             seconds = each(lambda pull_back, ct: pull_back(ct), pull_back, tuple(cotangents))
@@ -70,16 +82,24 @@ def norm(bench: Bench, implementation: str = OURS) -> None:
 def matvec(bench: Bench) -> None:
     def rounds(x: jax.Array, weights: list[QuantizedWeight]) -> Any:
         def once(_: jax.Array, state: Any) -> Any:
-            x, _ = jax.lax.optimization_barrier(state)  # Or XLA would lift the products out of the loop.
+            x, _ = jax.lax.optimization_barrier(
+                state
+            )  # Or XLA would lift the products out of the loop.
             return x, [quantized_matmul(x, weight, implementation=OURS) for weight in weights]
 
-        return jax.lax.fori_loop(0, ROUNDS, once, (x, [jnp.zeros((1, w.shape[0]), x.dtype) for w in weights]))
+        return jax.lax.fori_loop(
+            0, ROUNDS, once, (x, [jnp.zeros((1, w.shape[0]), x.dtype) for w in weights])
+        )
 
     def prepare(kind: str, name: str) -> Measure:
         shape = MATVEC[name]
         blocks = random_blocks(np.random.default_rng(0), *shape, kind.upper())
         weight = QuantizedWeight.from_ggml(blocks, kind.upper(), shape)
-        seconds = timer(rounds, normal(0, 1, shape[1]), [jax.tree.map(jnp.copy, weight) for _ in range(MATRICES)])
+        seconds = timer(
+            rounds,
+            normal(0, 1, shape[1]),
+            [jax.tree.map(jnp.copy, weight) for _ in range(MATRICES)],
+        )
         return lambda: seconds() / ROUNDS / MATRICES * 1e6
 
     bench.measure(prepare)

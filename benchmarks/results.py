@@ -20,7 +20,9 @@ def summarize(rows: list[Row], figures: Figures) -> dict[str, Any]:
 
     ours, summary = {row.name: number(row.job, row.name) for row in rows}, {}
     for row in rows:
-        peers = {row.baseline: {"value": ours[row.baseline], "recorded": False}} if row.baseline else {}
+        peers = (
+            {row.baseline: {"value": ours[row.baseline], "recorded": False}} if row.baseline else {}
+        )
         for who, job in row.peers.items():
             measured = number(job, row.name)
             peers[who] = {
@@ -28,7 +30,9 @@ def summarize(rows: list[Row], figures: Figures) -> dict[str, Any]:
                 "recorded": measured is None,
             }
         entry = {"unit": row.unit, "value": ours[row.name], "limit": row.limit, "peers": peers}
-        summary[row.name] = entry | ({"error": e} if isinstance(e := figures.get((row.job, row.name)), str) else {})
+        summary[row.name] = entry | (
+            {"error": e} if isinstance(e := figures.get((row.job, row.name)), str) else {}
+        )
     return summary
 
 
@@ -38,10 +42,14 @@ def tables(summary: dict[str, Any]) -> Iterator[str]:
         cells += [line for name in names for line in _lines(name.partition("/")[2], summary[name])]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for line in cells:
-            yield "  ".join(f"{c:{side}{w}}" for c, side, w in zip(line, "<><>><>>", widths, strict=True)).rstrip()
+            yield "  ".join(
+                f"{c:{side}{w}}" for c, side, w in zip(line, "<><>><>>", widths, strict=True)
+            ).rstrip()
         yield ""
     both = [row for name, row in summary.items() if name.endswith("/both") and row["value"]]
-    if both and (ratios := [_ratio(row, row["peers"]["cuDNN in PyTorch"]["value"]) for row in both]):
+    if both and (
+        ratios := [_ratio(row, row["peers"]["cuDNN in PyTorch"]["value"]) for row in both]
+    ):
         yield f"Attention, both passes, mean of {len(both)} shapes: {statistics.mean(ratios):.2f}x cuDNN in PyTorch."
     yield "A ratio above 1 is in our favour. Limits, and figures marked *, were recorded earlier on an H100."
 
@@ -53,7 +61,13 @@ def rounded(value: float | None) -> str:
 def _lines(name: str, row: dict[str, Any]) -> list[list[str]]:
     value, limit = row["value"], row["limit"]
     share = f"{_ratio(row, limit):.0%}" if value and limit else ""
-    ours = [name, "failed" if "error" in row else rounded(value), row["unit"], rounded(limit), share]
+    ours = [
+        name,
+        "failed" if "error" in row else rounded(value),
+        row["unit"],
+        rounded(limit),
+        share,
+    ]
     peers = [
         [
             f"our {who.rpartition('/')[2]}" if "/" in who else who,
@@ -62,7 +76,10 @@ def _lines(name: str, row: dict[str, Any]) -> list[list[str]]:
         ]
         for who, peer in row["peers"].items()
     ]
-    return [(ours if index == 0 else [""] * len(ours)) + peer for index, peer in enumerate(peers or [["", "", ""]])]
+    return [
+        (ours if index == 0 else [""] * len(ours)) + peer
+        for index, peer in enumerate(peers or [["", "", ""]])
+    ]
 
 
 def _ratio(row: dict[str, Any], other: float) -> float:

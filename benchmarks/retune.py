@@ -24,10 +24,14 @@ NOISE = 1.01
 
 def teraflops(dim: int, tuning: Tuning) -> float:
     """Forward plus backward, the mean over the benchmark shapes of this head size."""
-    attend = functools.partial(attention, segment_ids=None, causal=True, scale=dim**-0.5, tuning=tuning)
+    attend = functools.partial(
+        attention, segment_ids=None, causal=True, scale=dim**-0.5, tuning=tuning
+    )
     shapes = [shape for shape in ATTENTION.values() if shape.dim == dim]
     try:
-        rate = statistics.mean(shape.teraflops("both") / attention_timer(attend, shape, "both")() for shape in shapes)
+        rate = statistics.mean(
+            shape.teraflops("both") / attention_timer(attend, shape, "both")() for shape in shapes
+        )
     except ValueError as error:  # such as too much shared memory
         print(f"{dim}: {tuning} cannot run: {str(error).splitlines()[0]}", file=sys.stderr)
         return 0

@@ -16,32 +16,57 @@ class Row:
     unit: str
     job: Job
     limit: float | None = None
-    peers: Mapping[str, Job | None] = field(default_factory=dict)  # one with no job is only recorded
+    peers: Mapping[str, Job | None] = field(
+        default_factory=dict
+    )  # one with no job is only recorded
     baseline: str | None = None  # another row of ours to compare with
 
 
 def generation() -> Iterator[Row]:
     def limit(model: str, depth: int = 0) -> float:
         size, mix = model.split("-")
-        return BYTES_PER_SECOND / (bytes_per_token(MODELS[size], mix) + MODELS[size].cache_bytes(depth))
+        return BYTES_PER_SECOND / (
+            bytes_per_token(MODELS[size], mix) + MODELS[size].cache_bytes(depth)
+        )
 
     def speed(model: str, group: str, memory: int = 11) -> Job:
         return Job("generation:speed", (model, group), memory)
 
     model, s, llama_cpp = "8b-q4_k_m", MODELS["8b"], {"llama.cpp": None}
-    at, prefill = f"generation/{model}", FLOPS / (2 * s.layer_weights + 2 * s.layers * s.width * PREFILL)
+    at, prefill = (
+        f"generation/{model}",
+        FLOPS / (2 * s.layer_weights + 2 * s.layers * s.width * PREFILL),
+    )
     yield Row(f"{at}/decode", "tokens/s", speed(model, "short"), limit(model), llama_cpp)
     yield Row(f"{at}/deep", "tokens/s", speed(model, "long", 14), limit(model, DEPTH), llama_cpp)
     yield Row(f"{at}/prefill", "tokens/s", speed(model, "long", 14), prefill, llama_cpp)
-    yield Row(f"{at}/top-p", "tokens/s", speed(model, "short"), limit(model), baseline=f"{at}/decode")
-    yield Row(f"{at}/batch-8", "tokens/s", speed(model, "batch"), 8 * limit(model), baseline=f"{at}/decode")
-    yield Row(f"{at}/adapter", "tokens/s", speed(model, "adapter"), limit(model), baseline=f"{at}/decode")
+    yield Row(
+        f"{at}/top-p", "tokens/s", speed(model, "short"), limit(model), baseline=f"{at}/decode"
+    )
+    yield Row(
+        f"{at}/batch-8",
+        "tokens/s",
+        speed(model, "batch"),
+        8 * limit(model),
+        baseline=f"{at}/decode",
+    )
+    yield Row(
+        f"{at}/adapter", "tokens/s", speed(model, "adapter"), limit(model), baseline=f"{at}/decode"
+    )
     yield Row(f"{at}/xla", "tokens/s", speed(model, "xla", 16), limit(model))
     if not SMOKE:
-        yield Row(f"{at}/triton", "tokens/s", speed(model, "triton"), limit(model), baseline=f"{at}/xla")
+        yield Row(
+            f"{at}/triton", "tokens/s", speed(model, "triton"), limit(model), baseline=f"{at}/xla"
+        )
     for other, memory in {"8b-q5_k_m": 12, "8b-q6_k": 14, "1b-q4_k_m": 4, "8b-bf16": 24}.items():
         peers = {} if other == "8b-bf16" else llama_cpp
-        yield Row(f"generation/{other}/decode", "tokens/s", speed(other, "short", memory), limit(other), peers)
+        yield Row(
+            f"generation/{other}/decode",
+            "tokens/s",
+            speed(other, "short", memory),
+            limit(other),
+            peers,
+        )
 
     cold = Job("generation:start", (model, "cold"), 10, after=Job("generation:write", (model,), 1))
     warm = Job("generation:start", (model, "warm"), after=cold)
@@ -54,8 +79,13 @@ def training() -> Iterator[Row]:
     peft = {"transformers + peft": Job("peers.torch_peer:lora", ("8b",), 35)}
     peers: dict[str, Mapping[str, Job]] = {"qlora": peft, "qlora-auto": peft, "qlora-long": {}}
     for size, memory in {"124m": 32, "1b": 44}.items():
-        plain = Job("peers.jax_peer:train", (size,), after=Job("peers.jax_peer:rehearse", (size,), 20))
-        peers[size] = {"torch.compile": Job("peers.torch_peer:train", (size,), memory), "plain JAX": plain}
+        plain = Job(
+            "peers.jax_peer:train", (size,), after=Job("peers.jax_peer:rehearse", (size,), 20)
+        )
+        peers[size] = {
+            "torch.compile": Job("peers.torch_peer:train", (size,), memory),
+            "plain JAX": plain,
+        }
 
     def train(run: str, memory: int) -> Job:
         return Job("training:train", (run,), after=Job("training:rehearse", (run,), memory))
@@ -63,7 +93,13 @@ def training() -> Iterator[Row]:
     def limit(run: str) -> float:
         return FLOPS / shape_of(run).flops_per_token(frozen=run.startswith("qlora"))
 
-    for run, memory in {"124m": 7, "1b": 20, "qlora": 11, "qlora-auto": 11, "qlora-long": 13}.items():
+    for run, memory in {
+        "124m": 7,
+        "1b": 20,
+        "qlora": 11,
+        "qlora-auto": 11,
+        "qlora-long": 13,
+    }.items():
         job = train(run, memory)
         assert job.after
         yield Row(f"training/{run}/speed", "tokens/s", job, limit(run), peers[run])
@@ -71,7 +107,13 @@ def training() -> Iterator[Row]:
         yield Row(f"training/{run}/compiled_cold", "s", job.after)
         yield Row(f"training/{run}/first_step_warm", "s", job)
     run = "124m-deterministic"
-    yield Row(f"training/{run}/speed", "tokens/s", train(run, 7), limit(run), baseline="training/124m/speed")
+    yield Row(
+        f"training/{run}/speed",
+        "tokens/s",
+        train(run, 7),
+        limit(run),
+        baseline="training/124m/speed",
+    )
 
 
 def attention() -> Iterator[Row]:
@@ -99,7 +141,10 @@ def norm() -> Iterator[Row]:
 def matvec() -> Iterator[Row]:
     job = Job("kernels:matvec", (), 17)
     kinds = {"PyTorch int4": ("int4", 4), "cuBLAS bf16": ("bf16", 11)}
-    peers = {who: None if SMOKE else Job("peers.torch_peer:matvec", (kind,), gib) for who, (kind, gib) in kinds.items()}
+    peers = {
+        who: None if SMOKE else Job("peers.torch_peer:matvec", (kind,), gib)
+        for who, (kind, gib) in kinds.items()
+    }
     for kind in ("q4_k", "q5_k", "q6_k"):
         for name, shape in MATVEC.items():
             limit = matrix_bytes(*shape, kind.upper()) / BYTES_PER_SECOND * 1e6
@@ -119,4 +164,8 @@ def limits() -> Iterator[Row]:
     yield Row("limits/matmul", "TFLOP/s", job, FLOPS / 1e12)
 
 
-ROWS = [row for suite in (generation, training, attention, norm, matvec, quantize, limits) for row in suite()]
+ROWS = [
+    row
+    for suite in (generation, training, attention, norm, matvec, quantize, limits)
+    for row in suite()
+]

@@ -33,9 +33,13 @@ class Job:
 Record = Callable[[Job, str, float | str], None]  # takes a row's figure, or its error
 
 
-def run(jobs: Mapping[Job, list[str]], scratch: Path, record: Record, *, alone: bool = False) -> None:
+def run(
+    jobs: Mapping[Job, list[str]], scratch: Path, record: Record, *, alone: bool = False
+) -> None:
     """Get from each job the rows that it is mapped to."""
-    rehearsals = [link for job in jobs for link in job.chain()[:-1]]  # They are the slowest, so they start together.
+    rehearsals = [
+        link for job in jobs for link in job.chain()[:-1]
+    ]  # They are the slowest, so they start together.
     everyone = dict.fromkeys([*rehearsals, *jobs])
     queue = [_Process(job, list(jobs.get(job, ())), scratch, record) for job in everyone]
     for process in queue:
@@ -102,7 +106,11 @@ class _Process:
     def deserves_retry(self) -> bool:
         """If it ran out of memory in company, make it ready to try its missing rows alone."""
         log = self.log.read_text(errors="replace").lower().replace("_", " ")
-        if self.rows and self.memory < CARD and ("resource exhausted" in log or "out of memory" in log):
+        if (
+            self.rows
+            and self.memory < CARD
+            and ("resource exhausted" in log or "out of memory" in log)
+        ):
             self.memory = CARD
             return True
         return False
@@ -131,7 +139,11 @@ class _Process:
         await self.child.wait()
         if self.rows or self.child.returncode:
             tail = self.log.read_text(errors="replace")[-1500:]
-            print(f"--- {self.job}: {ending}. The end of {self.log}:\n{tail}", file=sys.stderr, flush=True)
+            print(
+                f"--- {self.job}: {ending}. The end of {self.log}:\n{tail}",
+                file=sys.stderr,
+                flush=True,
+            )
         for row in self.unanswered:
             self.record(self.job, row, f"{self.job} gave no figure: {ending}")
         return False

@@ -57,10 +57,14 @@ INSTRUCTION = re.compile(
     r"(?P<op>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)"
     r"(?P<phase>-start|-done)?\(%(?P<operand>[^,)]+)(?P<rest>.*)"
 )
-GROUPS = re.compile(r"replica_groups=(?:mesh\[.*?\] \{(?P<axes>.*?)\}|\{\{(?P<listed>.*?)\}|\[\d+,(?P<size>\d+)\])")
+GROUPS = re.compile(
+    r"replica_groups=(?:mesh\[.*?\] \{(?P<axes>.*?)\}|\{\{(?P<listed>.*?)\}|\[\d+,(?P<size>\d+)\])"
+)
 
 
-def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> tuple[CompiledStep, int]:
+def compile_for(
+    mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str
+) -> tuple[CompiledStep, int]:
     """The step, and the bytes of weights and optimizer state on each device."""
 
     def packed(path: Any, weight: Any) -> Any:
@@ -68,14 +72,20 @@ def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> t
             return weight
         kind = kind_in_mix("q4_k_m", path, weight.shape[1], shape)
         data = jax.ShapeDtypeStruct((KINDS[kind].file_bytes(weight.shape),), jnp.uint8)
-        return jax.eval_shape(partial(QuantizedWeight.from_ggml, kind=kind, shape=weight.shape), data)
+        return jax.eval_shape(
+            partial(QuantizedWeight.from_ggml, kind=kind, shape=weight.shape), data
+        )
 
     model = Transformer(shape, jnp.bfloat16, "pallas", LoraConfig() if qlora else None, remat)
     step = Step(model, *choose_optimizer(OptimizerConfig(), 1000, None), clip_norm=1.0, mesh=mesh)
     weights = jax.eval_shape(model.initial_variables, jax.random.key(0))
-    frozen = placed({"params": path_aware_map(packed, weights.pop("params"))} if qlora else {}, mesh)
+    frozen = placed(
+        {"params": path_aware_map(packed, weights.pop("params"))} if qlora else {}, mesh
+    )
     state = placed(jax.eval_shape(step.initial_state, weights), mesh)
-    rows: Any = partial(jax.ShapeDtypeStruct, (mesh.size * ROWS_A_DEVICE, LENGTH), sharding=by_rows(mesh))
+    rows: Any = partial(
+        jax.ShapeDtypeStruct, (mesh.size * ROWS_A_DEVICE, LENGTH), sharding=by_rows(mesh)
+    )
     batch = Batch(rows(jnp.int32), rows(jnp.int32), rows(bool))
     return CompiledStep.of(step, state, frozen, batch, CUBLAS_ONLY), device_bytes((state, frozen))
 
@@ -83,7 +93,9 @@ def compile_for(mesh: Mesh, shape: ModelConfig, *, qlora: bool, remat: str) -> t
 def traffic(program: str, mesh: Mesh) -> Counter[str]:
     """The bytes that a device sends for each kind of collective, if they go round a ring."""
     sent: Counter[str] = Counter()
-    lines = (line.lstrip() for line in program.splitlines() if "mosaic_gpu" not in line)  # A kernel's is very long.
+    lines = (
+        line.lstrip() for line in program.splitlines() if "mosaic_gpu" not in line
+    )  # A kernel's is very long.
     found = {match["name"]: match for line in lines if (match := INSTRUCTION.match(line))}
     for match in found.values():
         if match["phase"] == "-start":  # Its `-done` has the result alone.
@@ -93,13 +105,22 @@ def traffic(program: str, mesh: Mesh) -> Counter[str]:
         n = groups["listed"].count(",") + 1 if groups["listed"] else int(groups["size"] or 0)
         n = n or math.prod(size for axis, size in mesh.shape.items() if axis in groups["axes"])
         arrays = re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", match["result"])
-        size = sum(int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays)
-        sent[match["op"]] += size * (n - 1) * {"all-gather": 1, "all-reduce": 2, "reduce-scatter": n}[match["op"]] // n
+        size = sum(
+            int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays
+        )
+        sent[match["op"]] += (
+            size
+            * (n - 1)
+            * {"all-gather": 1, "all-reduce": 2, "reduce-scatter": n}[match["op"]]
+            // n
+        )
     return sent
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("kind", choices=["full", "qlora"])
     parser.add_argument("meshes", nargs="+")
     parser.add_argument("--remat", choices=REMAT_LEVELS, default="full")
@@ -111,11 +132,22 @@ def main() -> None:
     for name in options.meshes:
         data, fsdp = map(int, name.split("x"))
         hosts = f"1x{-(-data * fsdp // GPUS_A_HOST)}x{GPUS_A_HOST}"
-        devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology=hosts).devices
+        devices = topologies.get_topology_desc(
+            platform="cuda", target_config=H100, topology=hosts
+        ).devices
         mesh = mesh_of(devices, data, fsdp)
-        compiled, resident = compile_for(mesh, shape, qlora=options.kind == "qlora", remat=options.remat)
-        figures = {"state": resident, "in all": compiled.need} | traffic(compiled.run.as_text() or "", mesh)
-        print(name, *(f"{what} {size / 2**30:.2f} GiB" for what, size in figures.items()), sep="  ", flush=True)
+        compiled, resident = compile_for(
+            mesh, shape, qlora=options.kind == "qlora", remat=options.remat
+        )
+        figures = {"state": resident, "in all": compiled.need} | traffic(
+            compiled.run.as_text() or "", mesh
+        )
+        print(
+            name,
+            *(f"{what} {size / 2**30:.2f} GiB" for what, size in figures.items()),
+            sep="  ",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

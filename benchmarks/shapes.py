@@ -24,7 +24,11 @@ class Shape(NamedTuple):
     @property
     def layer_weights(self) -> int:
         """Of all the layers' matrices."""
-        return self.layers * self.width * (2 * self.head_dim * (self.heads + self.kv_heads) + 3 * self.ffn)
+        return (
+            self.layers
+            * self.width
+            * (2 * self.head_dim * (self.heads + self.kv_heads) + 3 * self.ffn)
+        )
 
     def flops_per_token(self, *, frozen: bool = False) -> int:
         """Forward and backward, with causal attention at half the square and nothing recomputed."""
@@ -44,7 +48,14 @@ class Attention(NamedTuple):
 
     def teraflops(self, passes: str) -> float:
         """Of a causal `forward` pass, or of `both` passes."""
-        return {"forward": 2, "both": 7}[passes] * self.batch * self.heads * self.length**2 * self.dim / 1e12
+        return (
+            {"forward": 2, "both": 7}[passes]
+            * self.batch
+            * self.heads
+            * self.length**2
+            * self.dim
+            / 1e12
+        )
 
 
 MODELS = {
@@ -65,7 +76,9 @@ MATRICES = 24  # A matvec is timed over this many, so that none is still in the 
 DECODE, DEPTH, PREFILL, LONG_ROW = 128, 4096, 2048, 32768
 
 if SMOKE:
-    MODELS = {name: Shape(256, 1, 4, 2, 256, 512, 2, 32, shape.tied) for name, shape in MODELS.items()}
+    MODELS = {
+        name: Shape(256, 1, 4, 2, 256, 512, 2, 32, shape.tied) for name, shape in MODELS.items()
+    }
     ATTENTION = dict.fromkeys(ATTENTION, Attention(1, 64, 2, 1, 64))
     PACKED, DOCUMENT = Attention(1, 64, 2, 1, 64), 16
     NORM, MATVEC, MATRICES = dict.fromkeys(NORM, (16, 256)), dict.fromkeys(MATVEC, (32, 256)), 2

@@ -40,8 +40,13 @@ def matrix_bytes(rows: int, columns: int, kind: str) -> int:
 
 def bytes_per_token(shape: Shape, mix: str) -> int:
     """The weights that decoding reads: all but an embedding that is not also the head."""
-    matrices = [(rows, columns, kind) for _, rows, columns, kind in _matrices(shape, mix)][0 if shape.tied else 1 :]
-    return sum(matrix_bytes(rows, columns, "BF16" if mix == "bf16" else kind) for rows, columns, kind in matrices)
+    matrices = [(rows, columns, kind) for _, rows, columns, kind in _matrices(shape, mix)][
+        0 if shape.tied else 1 :
+    ]
+    return sum(
+        matrix_bytes(rows, columns, "BF16" if mix == "bf16" else kind)
+        for rows, columns, kind in matrices
+    )
 
 
 def _matrices(s: Shape, mix: str) -> Iterator[tuple[str, int, int, str]]:
@@ -76,7 +81,10 @@ def _write(path: Path, s: Shape, mix: str) -> None:
     for name, rows, columns, kind in _matrices(s, mix):
         blocks = random_blocks(rng, rows, columns, kind)
         writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
-    for name in ["output", *(f"blk.{i}.{part}" for i in range(s.layers) for part in ("attn", "ffn"))]:
+    for name in [
+        "output",
+        *(f"blk.{i}.{part}" for i in range(s.layers) for part in ("attn", "ffn")),
+    ]:
         writer.add_tensor(f"{name}_norm.weight", np.ones(s.width, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -55,7 +55,9 @@ def train(bench: Bench, run: str) -> None:
     folder = bench.scratch / run
     command = [sys.executable, "train.py", *_arguments(run, folder)]
     start, metrics = time.perf_counter(), folder / "run" / "metrics.jsonl"
-    with subprocess.Popen(command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}) as process:
+    with subprocess.Popen(
+        command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+    ) as process:
         try:
             _await_lines(process, metrics, 1)
             first_step = time.perf_counter() - start
@@ -65,7 +67,9 @@ def train(bench: Bench, run: str) -> None:
     if any(line.get("skipped") for line in lines):
         raise RuntimeError("a step was skipped, because its loss or gradient was not finite")
     speed = statistics.median(line["tokens_per_second"] for line in lines[1:])
-    bench.report(speed=speed, memory=lines[-1]["peak_memory_bytes"] / 2**30, first_step_warm=first_step)
+    bench.report(
+        speed=speed, memory=lines[-1]["peak_memory_bytes"] / 2**30, first_step_warm=first_step
+    )
 
 
 def _arguments(run: str, folder: Path) -> list[str]:
@@ -73,19 +77,31 @@ def _arguments(run: str, folder: Path) -> list[str]:
     settings: dict[str, object] = {"out": folder / "run", "checkpoint.every": 100_000}
     settings |= {"data.train": TEXT, "data.seq_len": s.seq, "data.valid_fraction": 0}
     settings |= {"train.batch_size": s.batch, "train.steps": 100_000, "train.valid_batches": 0}
-    settings |= {"train.log_every": 1 if run == "qlora-long" else {"124m": 8, "1b": 4, "qlora": 2}[recipe_of(run)]}
+    settings |= {
+        "train.log_every": 1
+        if run == "qlora-long"
+        else {"124m": 8, "1b": 4, "qlora": 2}[recipe_of(run)]
+    }
     settings |= {"train.deterministic": str(run.endswith("deterministic")).lower()}
     if recipe_of(run) in MODELS:
         shape = {"vocab_size": s.vocab, "width": s.width, "layers": s.layers, "ffn_width": s.ffn}
-        settings |= {f"model.{key}": size for key, size in (shape | {"heads": s.heads, "kv_heads": s.kv_heads}).items()}
+        settings |= {
+            f"model.{key}": size
+            for key, size in (shape | {"heads": s.heads, "kv_heads": s.kv_heads}).items()
+        }
     else:
-        settings |= {"model.source": synthetic_gguf(s, "q4_k_m"), "model.tokenizer": folder / "tokenizer"}
+        settings |= {
+            "model.source": synthetic_gguf(s, "q4_k_m"),
+            "model.tokenizer": folder / "tokenizer",
+        }
         settings |= {"model.quantize": "null", "train.epochs": "null", "optimizer.lr": 1e-4}
         settings |= {"train.remat": "auto" if run == "qlora-auto" else "full"}
     return [recipe_of(run), *(f"{key}={value}" for key, value in settings.items())]
 
 
-def _await_lines(process: subprocess.Popen[bytes], metrics: Path, count: int) -> list[dict[str, float]]:
+def _await_lines(
+    process: subprocess.Popen[bytes], metrics: Path, count: int
+) -> list[dict[str, float]]:
     while len(lines := metrics.read_text().split("\n")[:-1] if metrics.exists() else []) < count:
         if process.poll() is not None:
             raise RuntimeError(f"train.py ended with status {process.returncode}")

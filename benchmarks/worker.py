@@ -56,7 +56,9 @@ class Bench:
         print(json.dumps(message), file=self.pipe, flush=True)
 
 
-def seconds(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 10, repeats: int = 5) -> float:
+def seconds(
+    call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 10, repeats: int = 5
+) -> float:
     """The median time of a call, after one round to warm up. `wait` gets a round's last result, and blocks on it."""
     samples = []
     for _ in range(repeats + 1):
@@ -72,5 +74,7 @@ if __name__ == "__main__":
     function, arguments, rows, scratch, started = json.loads(sys.argv[1])
     pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints goes to the log.
-    pkgutil.resolve_name(f"benchmarks.{function}")(Bench(rows, Path(scratch), started, pipe), *arguments)
+    pkgutil.resolve_name(f"benchmarks.{function}")(
+        Bench(rows, Path(scratch), started, pipe), *arguments
+    )
     os._exit(0)  # The next job is waiting, and tearing down takes seconds.

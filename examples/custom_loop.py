@@ -17,7 +17,9 @@ data = DataConfig("builtin:python-docs", seq_len=64)
 tokenizer = train_tokenizer(data, vocab_size=1024)
 dataset, _ = open_dataset(data, tokenizer, seed=0)
 
-shape = ModelConfig(tokenizer.vocab_size, width=128, layers=2, heads=2, kv_heads=2, head_dim=64, ffn_width=256)
+shape = ModelConfig(
+    tokenizer.vocab_size, width=128, layers=2, heads=2, kv_heads=2, head_dim=64, ffn_width=256
+)
 transformer = Transformer(shape, resolve_dtype("auto"))
 variables = jax.jit(transformer.initial_variables)(jax.random.key(0))
 optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))

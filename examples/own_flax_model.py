@@ -13,7 +13,9 @@ from pallas_ops import flash_attention, rms_norm
 
 SYMBOLS, LENGTH, HEADS, HEAD_DIM = 8, 6, 2, 64
 WIDTH = HEADS * HEAD_DIM
-DTYPE = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16  # The kernels take 16-bit floats.
+DTYPE = (
+    jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+)  # The kernels take 16-bit floats.
 
 
 class Encoder(nnx.Module):
@@ -28,7 +30,9 @@ class Encoder(nnx.Module):
         stream = self.embed(tokens)
         q, k, v = jnp.unstack(self.qkv(rms_norm(stream, self.gains[0])), axis=2)
         mixed = flash_attention(q, k, v, causal=False).reshape(stream.shape)
-        normed, stream = rms_norm(mixed, self.gains[1], residual=stream)  # The add and the norm are one kernel.
+        normed, stream = rms_norm(
+            mixed, self.gains[1], residual=stream
+        )  # The add and the norm are one kernel.
         return self.head(nnx.gelu(self.hidden(normed[:, 0])))
 
 
@@ -47,6 +51,8 @@ model, rng = Encoder(nnx.Rngs(0)), np.random.default_rng(0)
 optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
 for step in range(201):
     tokens = rng.integers(SYMBOLS, size=(64, LENGTH))
-    accuracy = update(model, optimizer, tokens, (tokens[:, 1:] == tokens[:, :1]).any(axis=1).astype(int))
+    accuracy = update(
+        model, optimizer, tokens, (tokens[:, 1:] == tokens[:, :1]).any(axis=1).astype(int)
+    )
     if step % 50 == 0:
         print(f"step {step}: accuracy {accuracy:.2f}")

@@ -24,7 +24,9 @@ class RopeScaling:
 
     def __post_init__(self) -> None:
         if self.type not in ROPE_SCALINGS:
-            raise ValueError(f"RoPE scaling {self.type!r} is not supported; these are: {', '.join(ROPE_SCALINGS)}")
+            raise ValueError(
+                f"RoPE scaling {self.type!r} is not supported; these are: {', '.join(ROPE_SCALINGS)}"
+            )
         if not self.factor > 0:
             raise ValueError(f"the RoPE scaling factor must be positive, not {self.factor}")
         if self.type in ("llama3", "yarn") and self.original_length < 1:
@@ -50,18 +52,33 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:
             known = ", ".join(ARCHITECTURES)
-            raise ValueError(f"the architecture {self.architecture!r} is not supported; these are: {known}")
-        sizes = ("vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width", "max_length")
+            raise ValueError(
+                f"the architecture {self.architecture!r} is not supported; these are: {known}"
+            )
+        sizes = (
+            "vocab_size",
+            "width",
+            "layers",
+            "heads",
+            "kv_heads",
+            "head_dim",
+            "ffn_width",
+            "max_length",
+        )
         for name in (*sizes, "norm_eps", "rope_theta"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
         if self.heads % self.kv_heads:
-            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+            raise ValueError(
+                f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
+            )
         if self.head_dim % 2:
             raise ValueError(f"head_dim ({self.head_dim}) must be even, because RoPE turns pairs")
         scaling = self.rope_scaling
         if scaling and scaling.type == "divisors" and len(scaling.divisors) != self.head_dim // 2:
-            raise ValueError(f"RoPE needs {self.head_dim // 2} divisors, not {len(scaling.divisors)}")
+            raise ValueError(
+                f"RoPE needs {self.head_dim // 2} divisors, not {len(scaling.divisors)}"
+            )
 
     @property
     def qkv_bias(self) -> bool:
@@ -74,8 +91,13 @@ class ModelConfig:
     def flops_per_token(self, length: int, *, frozen: bool = False) -> float:
         """Forward plus backward, with causal attention at half the square and nothing recomputed."""
         attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)
-        weights = self.layers * (attention + 3 * self.width * self.ffn_width) + self.width * self.vocab_size
-        return (4 if frozen else 6) * weights + 6 * self.layers * self.heads * self.head_dim * length
+        weights = (
+            self.layers * (attention + 3 * self.width * self.ffn_width)
+            + self.width * self.vocab_size
+        )
+        return (
+            4 if frozen else 6
+        ) * weights + 6 * self.layers * self.heads * self.head_dim * length
 
 
 @dataclass(frozen=True)
@@ -93,7 +115,9 @@ class LoraConfig:
             raise ValueError(f"the LoRA alpha must be positive and finite, not {self.alpha}")
         unknown = [target for target in self.targets if target not in LORA_TARGETS]
         if unknown or not self.targets:
-            raise ValueError(f"the LoRA targets {unknown} match no layer; choose from {', '.join(LORA_TARGETS)}")
+            raise ValueError(
+                f"the LoRA targets {unknown} match no layer; choose from {', '.join(LORA_TARGETS)}"
+            )
 
     @property
     def scale(self) -> float:

@@ -45,11 +45,15 @@ class Linear(nn.Module):
     init_std: float = INIT_STD
 
     def setup(self) -> None:
-        self.weight = self._stored("params", "weight", nn.initializers.normal(self.init_std), self.outputs, self.inputs)
+        self.weight = self._stored(
+            "params", "weight", nn.initializers.normal(self.init_std), self.outputs, self.inputs
+        )
         if self.biased:
             self.bias = self._stored("params", "bias", nn.initializers.zeros, self.outputs)
         if lora := self.adapter:
-            as_peft = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", in_axis=1, out_axis=0)
+            as_peft = nn.initializers.variance_scaling(
+                1 / 3, "fan_in", "uniform", in_axis=1, out_axis=0
+            )
             self.a = self._stored("lora", "a", as_peft, lora.rank, self.inputs)
             self.b = self._stored("lora", "b", nn.initializers.zeros, self.outputs, lora.rank)
 
@@ -75,9 +79,13 @@ class Linear(nn.Module):
         lora = self.spec.lora
         return lora if lora and self.name in lora.targets else None
 
-    def _stored(self, collection: str, name: str, initializer: Callable[..., jax.Array], *shape: int) -> Any:
+    def _stored(
+        self, collection: str, name: str, initializer: Callable[..., jax.Array], *shape: int
+    ) -> Any:
         # `self.param` would hold a QuantizedWeight's packed arrays to the dense shape.
-        stored = self.variable(collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32))
+        stored = self.variable(
+            collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32)
+        )
         return gathered(stored.value, self.spec.dtype)
 
 
@@ -98,7 +106,9 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     # The copies compile to nothing. They nest the sum for x's gradient so that XLA folds each add into a matmul.
     copies = list(itertools.accumulate(layers[1:], lambda x, _: x.copy(), initial=x))
     return [
-        layer.finish(x, next(products) if is_packed(layer.weight) else dense_matmul(x, layer.weight))
+        layer.finish(
+            x, next(products) if is_packed(layer.weight) else dense_matmul(x, layer.weight)
+        )
         for layer, x in zip(layers, copies, strict=True)
     ]
 
@@ -107,10 +117,15 @@ class RMSNorm(nn.Module):
     spec: Spec
 
     @nn.compact
-    def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, x: jax.Array, residual: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         """Add x to the residual stream, and return the stream normed and as it is."""
         gain = self.param("weight", nn.initializers.ones, x.shape[-1])
-        options: dict[str, Any] = {"eps": self.spec.config.norm_eps, "implementation": self.spec.implementation("norm")}
+        options: dict[str, Any] = {
+            "eps": self.spec.config.norm_eps,
+            "implementation": self.spec.implementation("norm"),
+        }
         if residual is None:
             return rms_norm(x, gain, **options), x
         return rms_norm(x, gain, residual=residual, **options)

@@ -17,10 +17,18 @@ def traced_once(layers: Sequence[nn.Module], x: jax.Array) -> Sequence[Callable[
     Each still runs for itself if Flax is collecting, intercepting or handing out keys, or if the input `x` has values.
     """
     scope = layers[0].scope
-    if not scope or scope.mutable or scope.rngs or interceptors or not isinstance(x, jax.core.Tracer):
+    if (
+        not scope
+        or scope.mutable
+        or scope.rngs
+        or interceptors
+        or not isinstance(x, jax.core.Tracer)
+    ):
         return layers
 
-    @functools.partial(jax.jit, static_argnums=0)  # Made anew for each pass, so that no trace outlives an edit.
+    @functools.partial(
+        jax.jit, static_argnums=0
+    )  # Made anew for each pass, so that no trace outlives an edit.
     def shared(unbound: nn.Module, *arguments: Any) -> Any:
         return unbound.apply(*arguments)
 
@@ -29,6 +37,8 @@ def traced_once(layers: Sequence[nn.Module], x: jax.Array) -> Sequence[Callable[
     def call(index: int, x: jax.Array, *arguments: Any) -> Any:
         variables[index + 1], x = paced(variables[index + 1], x)
         with jax.named_scope(str(layers[index].name)):
-            return shared(layers[index].clone(parent=None, name=None), variables[index], x, *arguments)
+            return shared(
+                layers[index].clone(parent=None, name=None), variables[index], x, *arguments
+            )
 
     return [functools.partial(call, index) for index in range(len(layers))]

@@ -21,12 +21,17 @@ class Rotation(NamedTuple):
         frequencies = (_plain_frequencies(config) / frequency_divisors(config)).astype(np.float32)
         angles = positions[..., None].astype(jnp.float32) * frequencies
         # The barrier keeps XLA from working the table out again inside every layer.
-        return jax.lax.optimization_barrier(cls(*(wave(angles) * _amplitude(config) for wave in (jnp.cos, jnp.sin))))
+        return jax.lax.optimization_barrier(
+            cls(*(wave(angles) * _amplitude(config) for wave in (jnp.cos, jnp.sin)))
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Turn x [batch, length, heads, head_dim]."""
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-        cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None] * np.array([[-1], [1]], np.float32)
+        cos, sin = (
+            self.cos[:, :, None, None],
+            self.sin[:, :, None, None] * np.array([[-1], [1]], np.float32),
+        )
         return (halves * cos + jnp.flip(halves, axis=-2) * sin).reshape(x.shape).astype(x.dtype)
 
 
@@ -46,7 +51,9 @@ def frequency_divisors(config: ModelConfig) -> np.ndarray:
     else:
 
         def pair_that_makes(turns: float) -> float:
-            return pairs * math.log(scaling.original_length / (2 * math.pi * turns), config.rope_theta)
+            return pairs * math.log(
+                scaling.original_length / (2 * math.pi * turns), config.rope_theta
+            )
 
         first = max(math.floor(pair_that_makes(scaling.beta_fast)), 0)
         last = min(math.ceil(pair_that_makes(scaling.beta_slow)), config.head_dim - 1)

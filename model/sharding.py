@@ -21,7 +21,9 @@ ROWS, WHOLE = PartitionSpec(AXES), PartitionSpec()
 
 def mesh_of(devices: Sequence[Any], data: int, fsdp: int) -> Mesh:
     """Over the first of the devices. What lies outside the `shard_map`, the optimizer, is left to XLA to split."""
-    return Mesh(np.reshape(devices[: data * fsdp], (data, fsdp)), AXES, (AxisType.Auto, AxisType.Auto))
+    return Mesh(
+        np.reshape(devices[: data * fsdp], (data, fsdp)), AXES, (AxisType.Auto, AxisType.Auto)
+    )
 
 
 def specs[Tree](tree: Tree, mesh: Mesh) -> Tree:
@@ -51,7 +53,9 @@ def distribute(tree: Any, mesh: Mesh, dtype: DTypeLike | None = None) -> Any:
         if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
             return leaf.astype(dtype or leaf.dtype)
         values = np.asarray(leaf)
-        return jax.make_array_from_callback(leaf.shape, sharding, lambda index: np.array(values[index], dtype))
+        return jax.make_array_from_callback(
+            leaf.shape, sharding, lambda index: np.array(values[index], dtype)
+        )
 
     return jax.tree.map(one, tree, shardings(tree, mesh))
 
@@ -66,7 +70,11 @@ class Shard:
 
 
 def sum_over_devices(
-    function: Callable[[Any, Any], Any], mesh: Mesh, variables: Any, batch: Any, out_specs: Any = WHOLE
+    function: Callable[[Any, Any], Any],
+    mesh: Mesh,
+    variables: Any,
+    batch: Any,
+    out_specs: Any = WHOLE,
 ) -> Any:
     """The sum of `function(variables, rows)` over each device's rows of the batch. Gradients stay in shards."""
     in_specs = specs(variables, mesh)
@@ -79,10 +87,14 @@ def sum_over_devices(
         return lax.psum(part.array, DATA) if isinstance(part, Shard) else lax.psum(part, AXES)
 
     def on_device(variables: Any, rows: Any) -> Any:
-        return jax.tree.map(total, function(jax.tree.map(mark, variables, in_specs), rows), is_leaf=_is_shard)
+        return jax.tree.map(
+            total, function(jax.tree.map(mark, variables, in_specs), rows), is_leaf=_is_shard
+        )
 
     # Unchecked, JAX adds no sums of its own: the above are all, and come once however many parts are accumulated.
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(in_specs, ROWS), out_specs=out_specs, check_vma=False)
+    mapped = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(in_specs, ROWS), out_specs=out_specs, check_vma=False
+    )
     return mapped(variables, batch)
 
 
@@ -90,7 +102,9 @@ def gathered(weight: Any, dtype: DTypeLike) -> Any:
     """The whole weight, for use in `dtype`. One that is not in shards is returned as it is."""
     if isinstance(weight, Shard):
         return _gather_as(dtype, weight.axis, weight.array)
-    return jax.tree.map(lambda p: _gather(p.array, p.axis) if _is_shard(p) else p, weight, is_leaf=_is_shard)
+    return jax.tree.map(
+        lambda p: _gather(p.array, p.axis) if _is_shard(p) else p, weight, is_leaf=_is_shard
+    )
 
 
 def paced(later: Any, x: jax.Array) -> tuple[Any, jax.Array]:
@@ -111,7 +125,9 @@ def _gather_as(dtype: DTypeLike, axis: int, array: jax.Array) -> jax.Array:
 
 _gather_as.defvjp(
     lambda dtype, axis, array: (_gather_as(dtype, axis, array), None),
-    lambda dtype, axis, _, gradient: (lax.psum_scatter(gradient, FSDP, scatter_dimension=axis, tiled=True),),
+    lambda dtype, axis, _, gradient: (
+        lax.psum_scatter(gradient, FSDP, scatter_dimension=axis, tiled=True),
+    ),
 )
 
 

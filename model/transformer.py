@@ -17,7 +17,11 @@ from model.rope import Rotation
 from pallas_ops import cache_attention, flash_attention, linear_cross_entropy
 from pallas_ops.dispatch import quiet
 
-REMAT_LEVELS = ("none", "mlp", "full")  # what the backward pass computes again, from the least to the most
+REMAT_LEVELS = (
+    "none",
+    "mlp",
+    "full",
+)  # what the backward pass computes again, from the least to the most
 
 
 class Placement(NamedTuple):
@@ -25,7 +29,9 @@ class Placement(NamedTuple):
 
     rotation: Rotation
     segment_ids: jax.Array | None = None
-    past: jax.Array | None = None  # [batch] tokens already in the cache; None when the rows start afresh
+    past: jax.Array | None = (
+        None  # [batch] tokens already in the cache; None when the rows start afresh
+    )
 
 
 def _output_std(config: ModelConfig) -> float:
@@ -37,11 +43,18 @@ class Attention(nn.Module):
     spec: Spec
 
     @nn.compact
-    def __call__(self, x: jax.Array, at: Placement, cache: LayerCache | None) -> tuple[jax.Array, LayerCache | None]:
+    def __call__(
+        self, x: jax.Array, at: Placement, cache: LayerCache | None
+    ) -> tuple[jax.Array, LayerCache | None]:
         spec, config = self.spec, self.spec.config
         heads = {"q_proj": config.heads, "k_proj": config.kv_heads, "v_proj": config.kv_heads}
-        qkv = [Linear(spec, config.width, n * config.head_dim, config.qkv_bias, name=name) for name, n in heads.items()]
-        q, k, v = (projected.reshape(*x.shape[:2], -1, config.head_dim) for projected in project(x, *qkv))
+        qkv = [
+            Linear(spec, config.width, n * config.head_dim, config.qkv_bias, name=name)
+            for name, n in heads.items()
+        ]
+        q, k, v = (
+            projected.reshape(*x.shape[:2], -1, config.head_dim) for projected in project(x, *qkv)
+        )
         if config.qk_norm:
             q, _ = RMSNorm(spec, name="q_norm")(q)
             k, _ = RMSNorm(spec, name="k_norm")(k)
@@ -49,13 +62,26 @@ class Attention(nn.Module):
 
         if cache and at.past is not None:
             cache = cache.append(k, v, at.past)
-            mixed = cache_attention(q[:, 0], *cache, at.past + 1, implementation=spec.implementation("cache"))
+            mixed = cache_attention(
+                q[:, 0], *cache, at.past + 1, implementation=spec.implementation("cache")
+            )
         else:
             cache = cache.fill(k, v) if cache else None
             mixed = flash_attention(
-                q, k, v, causal=True, segment_ids=at.segment_ids, implementation=spec.implementation("attention")
+                q,
+                k,
+                v,
+                causal=True,
+                segment_ids=at.segment_ids,
+                implementation=spec.implementation("attention"),
             )
-        o_proj = Linear(spec, config.heads * config.head_dim, config.width, init_std=_output_std(config), name="o_proj")
+        o_proj = Linear(
+            spec,
+            config.heads * config.head_dim,
+            config.width,
+            init_std=_output_std(config),
+            name="o_proj",
+        )
         return o_proj(mixed.reshape(*x.shape[:2], -1)), cache
 
 
@@ -65,8 +91,16 @@ class SwiGLU(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         spec, config = self.spec, self.spec.config
-        gate, up = project(x, *(Linear(spec, config.width, config.ffn_width, name=n) for n in ("gate_proj", "up_proj")))
-        down_proj = Linear(spec, config.ffn_width, config.width, init_std=_output_std(config), name="down_proj")
+        gate, up = project(
+            x,
+            *(
+                Linear(spec, config.width, config.ffn_width, name=n)
+                for n in ("gate_proj", "up_proj")
+            ),
+        )
+        down_proj = Linear(
+            spec, config.ffn_width, config.width, init_std=_output_std(config), name="down_proj"
+        )
         # The backward pass reads gate and up anyway, so their product is cheaper to make again than to keep.
         return nn.remat(lambda layer, gate, up: layer(swiglu(gate, up)))(down_proj, gate, up)
 
@@ -117,13 +151,19 @@ class Transformer(nn.Module):
             self.lm_head = Linear(spec, config.width, config.vocab_size)
 
     def __call__(
-        self, tokens: jax.Array, positions: jax.Array | None = None, segment_ids: jax.Array | None = None
+        self,
+        tokens: jax.Array,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
     ) -> jax.Array:
         """Float32 logits [batch, length, vocabulary]."""
         return self._logits(self.hidden(tokens, positions, segment_ids))
 
     def hidden(
-        self, tokens: jax.Array, positions: jax.Array | None = None, segment_ids: jax.Array | None = None
+        self,
+        tokens: jax.Array,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
     ) -> jax.Array:
         """The final normed states. Packed rows give `segment_ids` (negative for padding) and `positions`."""
         positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
@@ -140,9 +180,13 @@ class Transformer(nn.Module):
         """The cross-entropy of `targets`, summed, not averaged, over the positions where `mask` is set."""
         hidden = self.hidden(tokens, positions, segment_ids)
         head = self._head
-        return linear_cross_entropy(hidden, head.weight, targets, mask, implementation=head.spec.implementation("loss"))
+        return linear_cross_entropy(
+            hidden, head.weight, targets, mask, implementation=head.spec.implementation("loss")
+        )
 
-    def prefill(self, tokens: jax.Array, lengths: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
+    def prefill(
+        self, tokens: jax.Array, lengths: jax.Array, cache: KVCache
+    ) -> tuple[jax.Array, KVCache]:
         """Start the cache afresh with prompts padded on the right. Returns the logits after each prompt."""
         at = Placement(Rotation.at(jnp.arange(tokens.shape[1])[None], self.config))
         hidden, layers = self._layers(tokens, at, cache)
@@ -160,7 +204,9 @@ class Transformer(nn.Module):
         with quiet():
             return dict(plain.init(key, jnp.zeros((1, 1), jnp.int32)))
 
-    def _layers(self, tokens: jax.Array, at: Placement, cache: KVCache | None = None) -> tuple[jax.Array, Any]:
+    def _layers(
+        self, tokens: jax.Array, at: Placement, cache: KVCache | None = None
+    ) -> tuple[jax.Array, Any]:
         x, stream, caches = self.embed_tokens.lookup(tokens), None, []
         for index, layer in enumerate(traced_once(self.layers, x)):
             if self.remat == "full" and stream is not None:

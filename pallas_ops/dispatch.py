@@ -37,7 +37,9 @@ def choose(op: str, requested: str, obstacles: Mapping[str, str | None]) -> str:
             reasons.append(f"{name} {reason}")
         return _announce(op, "xla", "; ".join(reasons))
     if requested != "xla" and requested not in obstacles:
-        raise UnsupportedError(f"{op}: implementation {requested!r} is not one of {['auto', *obstacles, 'xla']}")
+        raise UnsupportedError(
+            f"{op}: implementation {requested!r} is not one of {['auto', *obstacles, 'xla']}"
+        )
     if obstacle := obstacles.get(requested):
         raise UnsupportedError(f"{op}: {requested} {obstacle}")
     return _announce(op, requested, "as asked")
@@ -60,7 +62,11 @@ def triton_obstacle() -> str | None:
 
 def dtype_obstacle(dtype: DTypeLike) -> str | None:
     """The tensor cores would round float32 to TF32, so the kernels take 16-bit floats only."""
-    return None if dtype in (jnp.bfloat16, jnp.float16) else f"needs bfloat16 or float16, not {jnp.dtype(dtype)}"
+    return (
+        None
+        if dtype in (jnp.bfloat16, jnp.float16)
+        else f"needs bfloat16 or float16, not {jnp.dtype(dtype)}"
+    )
 
 
 @contextlib.contextmanager

@@ -25,7 +25,9 @@ def kernel(body: Callable[..., None], *, name: str, **launch: Any) -> Callable[.
     So between a store to shared memory and a read by another warp there must be a barrier or `commit_smem`.
     """
     params = plgpu.CompilerParams(
-        approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        approx_math=True,
+        unsafe_no_auto_barriers=True,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
     return plgpu.kernel(body, compiler_params=params, kernel_name=name, **launch)
 
@@ -88,12 +90,16 @@ def fetch(source: Ref, buffer: Ref, barrier: Ref) -> None:
     plgpu.copy_gmem_to_smem(source, buffer, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
-def filled(shape: tuple[int, ...], value: float, layout: Any, dtype: DTypeLike = jnp.float32) -> jax.Array:
+def filled(
+    shape: tuple[int, ...], value: float, layout: Any, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
     """A constant in registers. A loop's carry needs its layout from the start."""
     return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
 
-def spread(vector: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...], layout: Any) -> jax.Array:
+def spread(
+    vector: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...], layout: Any
+) -> jax.Array:
     """Broadcast `vector`, which runs along `axes`, to `shape`. No data moves: its layout is `layout` reduced."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, axes), layout)
 

@@ -15,7 +15,9 @@ def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """An einsum that sums into float32 and never rounds float32 operands to TF32."""
     exact = jnp.float32 in (left.dtype, right.dtype)
     precision = "highest" if exact else None
-    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(
+        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
+    )
 
 
 def dense_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -55,11 +55,18 @@ class Model:
     ) -> list[Completion]:
         """As one batch. Greedy, unless `sampling` gives a `temperature`, with `top_k`, `top_p`, `min_p` or `seed`."""
         if isinstance(prompts, str) or not all(map(_is_prompt, prompts)):
-            raise UserError("generate takes a text or a list of messages, and complete takes a list of those")
+            raise UserError(
+                "generate takes a text or a list of messages, and complete takes a list of those"
+            )
         encoded = [Prompt.of(prompt, self.tokenizer) for prompt in prompts]
         stops = [stop] if isinstance(stop, str) else stop
         return generation.complete(
-            self._engine, self.tokenizer, encoded, Sampling(**sampling), max_tokens=max_tokens, stops=stops
+            self._engine,
+            self.tokenizer,
+            encoded,
+            Sampling(**sampling),
+            max_tokens=max_tokens,
+            stops=stops,
         )
 
     def score(self, text: str, *, seq_len: int | None = None) -> Score:
@@ -69,7 +76,9 @@ class Model:
 
     def score_file(self, path: str | Path, *, seq_len: int | None = None) -> Score:
         """As `scops eval` does: of a text, or of the replies in conversations."""
-        data = open_evaluation(str(path), self.tokenizer, seq_len=window_length(seq_len, self.transformer))
+        data = open_evaluation(
+            str(path), self.tokenizer, seq_len=window_length(seq_len, self.transformer)
+        )
         return generation.evaluate(self.transformer, self.variables, data.batches(1))
 
     @cached_property
@@ -89,7 +98,9 @@ def load(
     compute_dtype = resolve_dtype(dtype)
     loaded = load_model(source, dtype=compute_dtype, adapter=adapter, quantize=quantize)
     if loaded.tokenizer is None:
-        raise UserError(f"{source} has no tokenizer; scops.formats.load_model loads its weights alone")
+        raise UserError(
+            f"{source} has no tokenizer; scops.formats.load_model loads its weights alone"
+        )
     return Model(loaded.transformer(compute_dtype, kernels), loaded.variables, loaded.tokenizer)
 
 
@@ -115,7 +126,9 @@ def train(
             on_validation(now.step, model)
 
     is_observed = on_validation or config.train.sample_prompts
-    return training.train(config, optimizer=optimizer, loss=loss, on_validation=observe if is_observed else None)
+    return training.train(
+        config, optimizer=optimizer, loss=loss, on_validation=observe if is_observed else None
+    )
 
 
 def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
@@ -124,13 +137,19 @@ def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
     for text in [given] if isinstance(given, str) else given:
         prompt: Any = [{"role": "user", "content": text}] if as_chat else text
         try:
-            sample = model.generate(prompt, max_tokens=settings.sample_tokens, temperature=SAMPLE_TEMPERATURE)
+            sample = model.generate(
+                prompt, max_tokens=settings.sample_tokens, temperature=SAMPLE_TEMPERATURE
+            )
         except (UserError, UnsupportedError) as error:  # No sample is worth the run.
             logger.warning("No sample for %r: %s", textwrap.shorten(text, 60), error)
         else:
-            logger.info("%s", textwrap.indent(printable(f"{text}⟦{sample}⟧"), "  │ ", lambda line: True))
+            logger.info(
+                "%s", textwrap.indent(printable(f"{text}⟦{sample}⟧"), "  │ ", lambda line: True)
+            )
 
 
 def _is_prompt(prompt: object) -> bool:
-    is_chat = isinstance(prompt, Sequence) and all(isinstance(message, Mapping) for message in prompt)
+    is_chat = isinstance(prompt, Sequence) and all(
+        isinstance(message, Mapping) for message in prompt
+    )
     return isinstance(prompt, str) or is_chat

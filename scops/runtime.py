@@ -26,9 +26,13 @@ def configure_jax() -> None:
     import jax
 
     # Memory is still taken in one piece, which cannot fragment. The rest is for CUDA's own graphs and libraries.
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to find both of its names set.
+    if (
+        "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ
+    ):  # JAX refuses to find both of its names set.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.94")
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # It is Triton's default, but 3.9 warns if it is not set.
+    os.environ.setdefault(
+        "TRITON_DEFAULT_FP_FUSION", "1"
+    )  # It is Triton's default, but 3.9 warns if it is not set.
     settings = {
         "jax_compilation_cache_dir": str(cache_folder() / "compiled"),
         "jax_persistent_cache_min_compile_time_secs": 0.1,

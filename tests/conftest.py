@@ -84,6 +84,8 @@ def smollm2():
 
     try:
         patterns = ["*.json", "*.jinja", "model.safetensors"]
-        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+        return Path(
+            snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+        )
     except Exception as error:  # The hub's client has no common base for its network errors.
         missing(f"needs the network, to download SmolLM2: {error}")

@@ -17,7 +17,9 @@ def folder(tmp_path_factory):
 def figures(folder, label, name, *args):
     environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(ROOT)}
     command = [sys.executable, str(ROOT / "examples" / name), *args]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stderr
     return [float(figure) for figure in re.findall(rf"{label} ?(\d+\.\d+)", done.stdout)]
 
@@ -38,7 +40,9 @@ def test_the_custom_loop_learns(folder):
 
 @pytest.mark.slow
 def test_the_sweep_tells_its_rates_apart_and_plots_them(folder):
-    losses = figures(folder, "validation loss", "lr_sweep.py", "train.steps=15", "train.valid_batches=2")
+    losses = figures(
+        folder, "validation loss", "lr_sweep.py", "train.steps=15", "train.valid_batches=2"
+    )
     assert losses[0] > losses[1] > losses[2]
     assert (folder / "runs/sweep/curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -50,8 +54,12 @@ def test_another_flax_model_learns_a_task_that_needs_attention(folder):
 
 @pytest.mark.slow
 def test_the_code_on_the_python_page_runs(folder):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
-    (script := folder / "page.py").write_text("\n".join(blocks).replace("train.steps=100", "train.steps=10"))
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL
+    )
+    (script := folder / "page.py").write_text(
+        "\n".join(blocks).replace("train.steps=100", "train.steps=10")
+    )
     [perplexity] = figures(folder, r"\n", script)
     assert 1 < perplexity < 2048
     assert (folder / "curves.png").exists() and (folder / "runs/lion/checkpoints/10").exists()

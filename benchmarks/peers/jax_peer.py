@@ -11,7 +11,9 @@ import optax
 from benchmarks.shapes import ATTENTION, MODELS, SMOKE, Attention, Shape
 from benchmarks.worker import Bench, Measure, seconds
 
-cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="xla" if SMOKE else "cudnn")
+cudnn = functools.partial(
+    jax.nn.dot_product_attention, is_causal=True, implementation="xla" if SMOKE else "cudnn"
+)
 optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
 
 
@@ -26,13 +28,21 @@ def timer(function: Callable[..., Any], *arguments: Any) -> Measure:
     return lambda: seconds(call, jax.block_until_ready)
 
 
-def attention_timer(attend: Callable[..., jax.Array], s: Attention, passes: str, **masks: jax.Array) -> Measure:
+def attention_timer(
+    attend: Callable[..., jax.Array], s: Attention, passes: str, **masks: jax.Array
+) -> Measure:
     q, k, v, ct = (
-        normal(i, s.batch, s.length, n, s.dim) for i, n in enumerate((s.heads, s.kv_heads, s.kv_heads, s.heads))
+        normal(i, s.batch, s.length, n, s.dim)
+        for i, n in enumerate((s.heads, s.kv_heads, s.kv_heads, s.heads))
     )
     if passes == "forward":
         return timer(lambda qkv, masks: attend(*qkv, **masks), (q, k, v), masks)
-    return timer(lambda qkv, masks, ct: jax.vjp(functools.partial(attend, **masks), *qkv)[1](ct), (q, k, v), masks, ct)
+    return timer(
+        lambda qkv, masks, ct: jax.vjp(functools.partial(attend, **masks), *qkv)[1](ct),
+        (q, k, v),
+        masks,
+        ct,
+    )
 
 
 def attention(bench: Bench) -> None:
@@ -66,7 +76,9 @@ def train(bench: Bench, name: str) -> None:
         return value
 
     speed = s.batch * s.seq / seconds(step, jax.block_until_ready, 4, 3)
-    bench.report(speed=speed, memory=(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes) / 2**30)
+    bench.report(
+        speed=speed, memory=(sizes.temp_size_in_bytes + sizes.argument_size_in_bytes) / 2**30
+    )
 
 
 def _start(s: Shape) -> Any:
@@ -76,7 +88,10 @@ def _start(s: Shape) -> Any:
         return 0.02 * jax.random.normal(next(keys), shape)
 
     def layer() -> dict[str, jax.Array]:
-        mixing = {"qkv": weight(s.width, (s.heads + 2 * s.kv_heads) * s.head_dim), "out": weight(s.width, s.width)}
+        mixing = {
+            "qkv": weight(s.width, (s.heads + 2 * s.kv_heads) * s.head_dim),
+            "out": weight(s.width, s.width),
+        }
         feeding = {"up": weight(s.width, 2 * s.ffn), "down": weight(s.ffn, s.width)}
         return mixing | feeding | {"norm1": jnp.ones(s.width), "norm2": jnp.ones(s.width)}
 
@@ -85,13 +100,17 @@ def _start(s: Shape) -> Any:
         "norm": jnp.ones(s.width),
         "layers": [layer() for _ in range(s.layers)],
     }
-    return (params, optimizer.init(params)), jax.random.randint(next(keys), (s.batch, s.seq + 1), 0, s.vocab)
+    return (params, optimizer.init(params)), jax.random.randint(
+        next(keys), (s.batch, s.seq + 1), 0, s.vocab
+    )
 
 
 def _loss(params: Any, ids: jax.Array, s: Shape) -> jax.Array:
     def norm(x: jax.Array, gain: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
-        return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * gain).astype(x.dtype)
+        return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * gain).astype(
+            x.dtype
+        )
 
     def rope(x: jax.Array) -> jax.Array:
         angle = jnp.arange(s.seq)[:, None, None] * 1e4 ** -jnp.linspace(0, 1, s.head_dim // 2)

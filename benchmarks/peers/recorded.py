@@ -12,7 +12,11 @@ FLOPS = 687e12  # a bfloat16 matmul, sustained
 
 def _attention(forward: list[float], both: list[float]) -> dict[str, float]:
     passes = {"forward": forward, "both": both}
-    return {f"attention/{s}/{p}": x for p, figures in passes.items() for s, x in zip(ATTENTION, figures, strict=True)}
+    return {
+        f"attention/{s}/{p}": x
+        for p, figures in passes.items()
+        for s, x in zip(ATTENTION, figures, strict=True)
+    }
 
 
 RECORDED: dict[str, dict[str, float]] = {

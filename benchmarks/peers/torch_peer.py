@@ -44,12 +44,18 @@ def attention(bench: Bench, kernel: str) -> None:
     def prepare(shape: str, passes: str) -> Measure:
         s = ATTENTION[shape]
         heads = s.heads, s.kv_heads, s.kv_heads
-        q, k, v = (normal(s.batch, s.length, n, s.dim).transpose(1, 2).requires_grad_() for n in heads)
+        q, k, v = (
+            normal(s.batch, s.length, n, s.dim).transpose(1, 2).requires_grad_() for n in heads
+        )
         cotangent = torch.randn_like(q)
 
         def call() -> Any:
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=s.heads != s.kv_heads)
-            return mixed if passes == "forward" else torch.autograd.grad(mixed, (q, k, v), cotangent)
+            mixed = F.scaled_dot_product_attention(
+                q, k, v, is_causal=True, enable_gqa=s.heads != s.kv_heads
+            )
+            return (
+                mixed if passes == "forward" else torch.autograd.grad(mixed, (q, k, v), cotangent)
+            )
 
         wait(call())
         return lambda: s.teraflops(passes) / seconds(call)
@@ -78,7 +84,9 @@ class Block(nn.Module):
         heads = self.qkv(self.norm1(x)).unflatten(-1, (-1, s.head_dim))
         q, k, v = heads.split([s.heads, s.kv_heads, s.kv_heads], 2)
         q, k, v = (a.transpose(1, 2) for a in (rope(q), rope(k), v))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=s.heads != s.kv_heads)
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, is_causal=True, enable_gqa=s.heads != s.kv_heads
+        )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.up(self.norm2(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)
@@ -102,7 +110,9 @@ def train(bench: Bench, name: str) -> None:
 
     @torch.compile(dynamic=False)
     def loss(x: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(norm(x), embed.weight).flatten(0, 1).float(), ids[:, 1:].flatten())
+        return F.cross_entropy(
+            F.linear(norm(x), embed.weight).flatten(0, 1).float(), ids[:, 1:].flatten()
+        )
 
     def step() -> None:
         with torch.autocast(DEVICE, torch.bfloat16), backend("CUDNN_ATTENTION"):
@@ -124,16 +134,28 @@ def lora(bench: Bench, name: str) -> None:
     import transformers
 
     s = MODELS[name]
-    sizes: dict[str, Any] = {"hidden_size": s.width, "intermediate_size": s.ffn, "vocab_size": s.vocab}
-    sizes |= {"num_hidden_layers": s.layers, "num_attention_heads": s.heads, "num_key_value_heads": s.kv_heads}
+    sizes: dict[str, Any] = {
+        "hidden_size": s.width,
+        "intermediate_size": s.ffn,
+        "vocab_size": s.vocab,
+    }
+    sizes |= {
+        "num_hidden_layers": s.layers,
+        "num_attention_heads": s.heads,
+        "num_key_value_heads": s.kv_heads,
+    }
     config = transformers.LlamaConfig(**sizes, use_cache=False)
     with torch.device(DEVICE):
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         ids = torch.randint(s.vocab, (s.batch, s.seq))
     base.gradient_checkpointing_enable()
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
     model.train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], 1e-4, fused=True
+    )
 
     def step() -> None:
         with torch.autocast(DEVICE, torch.bfloat16):

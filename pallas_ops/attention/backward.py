@@ -74,7 +74,11 @@ def backward(
     ) -> None:  # fmt: skip
         def steps_of(tile: Tile) -> tuple[jax.Array, jax.Array]:
             """The first query that sees the tile, and the number of steps from there."""
-            first, end = (span[tile.batch, tile.block, i] for i in (0, 1)) if segments else (0, queries // width)
+            first, end = (
+                (span[tile.batch, tile.block, i] for i in (0, 1))
+                if segments
+                else (0, queries // width)
+            )
             first = tile.block * (BLOCK // width) if causal else jnp.int32(first)
             return first * width, (end - first) * group
 
@@ -87,8 +91,12 @@ def backward(
 
             def fetch_step(i: Index) -> None:
                 head, start = place(tile, first_query, i)
-                blocks = [head_rows(array, tile.batch, head, start, width) for array in streamed[:2]]
-                vectors = [array.at[tile.batch, head, pl.ds(start, width)] for array in streamed[2:]]
+                blocks = [
+                    head_rows(array, tile.batch, head, start, width) for array in streamed[:2]
+                ]
+                vectors = [
+                    array.at[tile.batch, head, pl.ds(start, width)] for array in streamed[2:]
+                ]
                 ring.fill(done.turns + i, *zip(blocks + vectors, smem, strict=True))
 
             fetch_step(0)  # Its slot is free sooner than the keys' is.
@@ -102,31 +110,47 @@ def backward(
             kv_ring.drain(done.tiles)
             ring.drain(done.turns)
 
-        def sweep_tile(me: jax.Array, tile: Tile, done: Progress, dk_acc: Ref, dv_acc: Ref) -> Progress:
+        def sweep_tile(
+            me: jax.Array, tile: Tile, done: Progress, dk_acc: Ref, dv_acc: Ref
+        ) -> Progress:
             first_query, count = steps_of(tile)
-            kv_slot, mine, first_key = kv_ring.wait(done.tiles), pl.ds(me * ROWS, ROWS), tile.block * BLOCK + me * ROWS
+            kv_slot, mine, first_key = (
+                kv_ring.wait(done.tiles),
+                pl.ds(me * ROWS, ROWS),
+                tile.block * BLOCK + me * ROWS,
+            )
             # A consumer's half of dq is 64 by 64, whichever way the step's block of it is longer.
             dq_row, dq_column = (me * ROWS, 0) if width > ROWS else (0, me * ROWS)
 
-            def score_gradients(i: Index, scores_acc: Ref, dp_acc: Ref) -> tuple[jax.Array, jax.Array]:
+            def score_gradients(
+                i: Index, scores_acc: Ref, dp_acc: Ref
+            ) -> tuple[jax.Array, jax.Array]:
                 """The weights and the gradient of the scaled scores, both [keys, queries]."""
                 _, start = place(tile, first_query, i)
                 if segments:
                     own, other = pl.ds(first_key, ROWS), pl.ds(start, width)
-                    visible = same_segment(segments.kv.at[tile.batch, own], segments.q.at[tile.batch, other])
+                    visible = same_segment(
+                        segments.kv.at[tile.batch, own], segments.q.at[tile.batch, other]
+                    )
                 slot = ring.wait(done.turns + i)
                 plgpu.wgmma(scores_acc, k_smem.at[afresh(kv_slot), mine], smem.q.at[slot].T)
                 plgpu.wgmma(dp_acc, v_smem.at[afresh(kv_slot), mine], smem.d_out.at[slot].T)
                 scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
-                weights = jnp.exp2(scores * (scale * LOG2_E) - along_columns(smem.log_totals.at[slot], scores))
+                weights = jnp.exp2(
+                    scores * (scale * LOG2_E) - along_columns(smem.log_totals.at[slot], scores)
+                )
                 if segments:
                     weights = jnp.where(visible(weights), weights, 0)
                 if causal:
 
                     def hide_future(weights: jax.Array) -> jax.Array:
-                        return lax.optimization_barrier(jnp.where(left_of(first_key - start, weights), 0, weights))
+                        return lax.optimization_barrier(
+                            jnp.where(left_of(first_key - start, weights), 0, weights)
+                        )
 
-                    weights = lax.cond(start < first_key + ROWS, hide_future, lambda same: same, weights)
+                    weights = lax.cond(
+                        start < first_key + ROWS, hide_future, lambda same: same, weights
+                    )
                 ds = weights * (dp_acc[...] - along_columns(smem.deltas.at[slot], scores))
                 return weights.astype(dtype), ds.astype(dtype)
 
@@ -139,12 +163,16 @@ def backward(
                 head, start = place(tile, first_query, i)
                 if repeatable:
                     plgpu.wait_smem_to_gmem(0)
-                target = dq.at[tile.batch, pl.ds(start + dq_row, ROWS), head, pl.ds(dq_column, ROWS)]
+                target = dq.at[
+                    tile.batch, pl.ds(start + dq_row, ROWS), head, pl.ds(dq_column, ROWS)
+                ]
                 store_through(dq_smem.at[afresh(me)], block, target, add=True)
 
             def step(i: Index, *, first: bool = False) -> None:
                 slot, scores_type = ring.slot(done.turns + i), plgpu.ACC((ROWS, width))
-                weights, ds = pl.run_scoped(functools.partial(score_gradients, i), scores_type, scores_type)
+                weights, ds = pl.run_scoped(
+                    functools.partial(score_gradients, i), scores_type, scores_type
+                )
 
                 def products(dq_acc: Ref) -> None:
                     if not first:
@@ -154,7 +182,9 @@ def backward(
                     block = plgpu.wgmma_accumulator_load(dq_acc, wait_n=2)
                     ds_smem[lax.rem(done.turns + i, 2), mine] = ds
                     plgpu.commit_smem()
-                    plgpu.barrier_arrive(shared)  # This also says that the other buffer has been read.
+                    plgpu.barrier_arrive(
+                        shared
+                    )  # This also says that the other buffer has been read.
                     if not first:
                         send_dq(i - 1, block)
                     plgpu.wgmma_wait(0)
@@ -179,7 +209,9 @@ def backward(
         def consumer(me: jax.Array) -> None:
             def visit(tile: Tile, done: Progress) -> Progress:
                 gradient = plgpu.ACC((ROWS, dim))
-                return pl.run_scoped(functools.partial(sweep_tile, me, tile, done), gradient, gradient)
+                return pl.run_scoped(
+                    functools.partial(sweep_tile, me, tile, done), gradient, gradient
+                )
 
             tiles.loop(workers, visit, dealt)
             plgpu.wait_smem_to_gmem(0)
@@ -187,7 +219,9 @@ def backward(
         specialize(producer, consumer)
 
     span = dealt = None
-    if segments:  # A worker has few tiles here, too few for long and short documents to even out by chance.
+    if (
+        segments
+    ):  # A worker has few tiles here, too few for long and short documents to even out by chance.
         span = spans(segments.kv, segments.q, width)
         first = jnp.arange(tiles.blocks) * (BLOCK // width) if causal else span[..., 0]
         dealt = tiles.deal(workers, span[..., 1] - first)

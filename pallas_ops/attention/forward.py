@@ -29,12 +29,28 @@ from pallas_ops.attention.schedule import (
 )
 from pallas_ops.attention.softmax import Softmax, along_rows, left_of, same_segment
 from pallas_ops.attention.tuning import Tuning
-from pallas_ops.mosaic import Index, Ref, Ring, kernel, multiprocessors, set_accumulator, store_through, swizzled
+from pallas_ops.mosaic import (
+    Index,
+    Ref,
+    Ring,
+    kernel,
+    multiprocessors,
+    set_accumulator,
+    store_through,
+    swizzled,
+)
 
 
 @functools.partial(jax.jit, static_argnames=("causal", "scale", "tuning"))
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None, *, causal: bool, scale: float, tuning: Tuning
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: Segments | None,
+    *,
+    causal: bool,
+    scale: float,
+    tuning: Tuning,
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and each query's base-2 log-sum-exp [batch, heads, queries]."""
     (batch, queries, heads, dim), (_, keys, kv_heads, _), dtype = q.shape, k.shape, q.dtype
@@ -47,19 +63,31 @@ def forward(
     ) -> None:  # fmt: skip
         def key_blocks(tile: Tile) -> tuple[jax.Array, jax.Array]:
             """The last block that the tile sees, and how many it sees."""
-            first, end = (span[tile.batch, tile.block, i] for i in (0, 1)) if segments else (0, keys // BLOCK)
+            first, end = (
+                (span[tile.batch, tile.block, i] for i in (0, 1))
+                if segments
+                else (0, keys // BLOCK)
+            )
             end = tile.block + 1 if causal else jnp.int32(end)
             return end - 1, end - first
 
         def fetch_tile(tile: Tile, done: Progress) -> Progress:
             last, count = key_blocks(tile)
             kv_head = lax.div(tile.head, heads // kv_heads)
-            q_ring.fill(done.tiles, (head_rows(q, tile.batch, tile.head, tile.block * BLOCK, BLOCK), q_smem))
+            q_ring.fill(
+                done.tiles, (head_rows(q, tile.batch, tile.head, tile.block * BLOCK, BLOCK), q_smem)
+            )
 
             @pl.loop(0, count)
             def fetch_block(i: jax.Array) -> None:
-                k_ring.fill(done.turns + i, (head_rows(k, tile.batch, kv_head, (last - i) * BLOCK, BLOCK), k_smem))
-                v_ring.fill(done.turns + i, (head_rows(v, tile.batch, kv_head, (last - i) * BLOCK, BLOCK), v_smem))
+                k_ring.fill(
+                    done.turns + i,
+                    (head_rows(k, tile.batch, kv_head, (last - i) * BLOCK, BLOCK), k_smem),
+                )
+                v_ring.fill(
+                    done.turns + i,
+                    (head_rows(v, tile.batch, kv_head, (last - i) * BLOCK, BLOCK), v_smem),
+                )
 
             return Progress(done.tiles + 1, done.turns + count)
 
@@ -87,11 +115,15 @@ def forward(
                     if earlier_weights is not None:
                         add_values(i - 1, earlier_weights)
                     plgpu.barrier_arrive(batons.at[1 - me])
-                    return plgpu.wgmma_accumulator_load(acc, wait_n=int(earlier_weights is not None))
+                    return plgpu.wgmma_accumulator_load(
+                        acc, wait_n=int(earlier_weights is not None)
+                    )
 
                 if segments:
                     own, other = pl.ds(first_query, ROWS), pl.ds((last - i) * BLOCK, BLOCK)
-                    visible = same_segment(segments.q.at[tile.batch, own], segments.kv.at[tile.batch, other])
+                    visible = same_segment(
+                        segments.q.at[tile.batch, own], segments.kv.at[tile.batch, other]
+                    )
                 scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK)))
                 k_ring.release(done.turns + i)
                 return jnp.where(visible(scores), scores, -jnp.inf) if segments else scores
@@ -117,12 +149,16 @@ def forward(
             log_totals[tile.batch, tile.head, pl.ds(first_query, ROWS)] = softmax.log_total()
             result = softmax.normalize(weighted[...]).astype(dtype)
             v_ring.release(done.turns + count - 1)
-            store_through(out_smem.at[me], result, head_rows(out, tile.batch, tile.head, first_query, ROWS))
+            store_through(
+                out_smem.at[me], result, head_rows(out, tile.batch, tile.head, first_query, ROWS)
+            )
             return Progress(done.tiles + 1, done.turns + count)
 
         def consumer(me: jax.Array) -> None:
             def visit(tile: Tile, done: Progress) -> Progress:
-                return pl.run_scoped(functools.partial(attend_tile, me, tile, done), plgpu.ACC((ROWS, dim)))
+                return pl.run_scoped(
+                    functools.partial(attend_tile, me, tile, done), plgpu.ACC((ROWS, dim))
+                )
 
             pl.when(me == 1)(lambda: plgpu.barrier_arrive(batons.at[0]))
             tiles.loop(workers, visit)
@@ -134,7 +170,10 @@ def forward(
     return kernel(
         body,
         name="attention_forward",
-        out_type=(jax.ShapeDtypeStruct(q.shape, dtype), jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)),
+        out_type=(
+            jax.ShapeDtypeStruct(q.shape, dtype),
+            jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32),
+        ),
         grid=(workers,),
         grid_names=("workers",),
         num_threads=CONSUMERS + 1,

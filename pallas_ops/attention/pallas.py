@@ -24,7 +24,9 @@ def attention(
     scale: float,
     tuning: Tuning | None = None,
 ) -> jax.Array:
-    if scale <= 0:  # The kernels scale a row's maximum, which only a positive scale leaves the maximum.
+    if (
+        scale <= 0
+    ):  # The kernels scale a row's maximum, which only a positive scale leaves the maximum.
         q, scale = (-q, -scale) if scale else (0 * q, 1.0)
 
     # Padding keys are hidden by the causal mask if there is one, and otherwise by an id of their own.
@@ -33,7 +35,9 @@ def attention(
         ids = _pad(segment_ids.astype(jnp.int32), segment_ids.max().astype(jnp.int32) + 1)
         segments = Segments(ids, ids)
     elif not causal and k.shape[1] % BLOCK:
-        segments = Segments(_pad(jnp.zeros(q.shape[:2], jnp.int32)), _pad(jnp.zeros(k.shape[:2], jnp.int32), 1))
+        segments = Segments(
+            _pad(jnp.zeros(q.shape[:2], jnp.int32)), _pad(jnp.zeros(k.shape[:2], jnp.int32), 1)
+        )
     tuning = tuning or BY_HEAD_SIZE[q.shape[-1]]
     return _attention(causal, scale, tuning, _pad(q), _pad(k), _pad(v), segments)[:, : q.shape[1]]
 
@@ -45,13 +49,25 @@ def _pad(x: jax.Array, value: jax.Array | int = 0) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _attention(
-    causal: bool, scale: float, tuning: Tuning, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None
+    causal: bool,
+    scale: float,
+    tuning: Tuning,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: Segments | None,
 ) -> jax.Array:
     return forward(q, k, v, segments, causal=causal, scale=scale, tuning=tuning)[0]
 
 
 def _forward(
-    causal: bool, scale: float, tuning: Tuning, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None
+    causal: bool,
+    scale: float,
+    tuning: Tuning,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: Segments | None,
 ) -> tuple[jax.Array, Saved]:
     out, log_totals = forward(q, k, v, segments, causal=causal, scale=scale, tuning=tuning)
     return out, (q, k, v, segments, out, log_totals)
@@ -63,7 +79,9 @@ def _backward(
     q, k, v, segments, out, log_totals = saved
     deltas = (out.astype(jnp.float32) * d_out).sum(-1).swapaxes(1, 2)
     streamed, in_order = Streamed(q, d_out, log_totals, deltas), repeatable.value
-    dq, dk, dv = backward(streamed, k, v, segments, causal=causal, scale=scale, tuning=tuning, repeatable=in_order)
+    dq, dk, dv = backward(
+        streamed, k, v, segments, causal=causal, scale=scale, tuning=tuning, repeatable=in_order
+    )
     return dq, dk, dv, None
 
 

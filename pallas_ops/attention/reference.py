@@ -17,11 +17,19 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, scale: 
     grouped = q.reshape(batch, queries, k.shape[1], -1, dim)
     scores = contract("bqhgd,bhkd->bhgqk", grouped, k) * scale
     weights = jax.nn.softmax(scores, where=visible[:, None, None])
-    return contract("bhgqk,bhkd->bqhgd", weights.astype(v.dtype), v).astype(q.dtype).reshape(q.shape)
+    return (
+        contract("bhgqk,bhkd->bqhgd", weights.astype(v.dtype), v).astype(q.dtype).reshape(q.shape)
+    )
 
 
 def attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, *, causal: bool, scale: float
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: jax.Array | None,
+    *,
+    causal: bool,
+    scale: float,
 ) -> jax.Array:
     length, key_positions = q.shape[1], jnp.arange(k.shape[1])
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
@@ -38,6 +46,8 @@ def attention(
     if length <= QUERY_BLOCK:
         return block(jnp.arange(length))
     # The last block repeats the final query, and its surplus is cut off.
-    blocks = jnp.minimum(jnp.arange(length + -length % QUERY_BLOCK), length - 1).reshape(-1, QUERY_BLOCK)
+    blocks = jnp.minimum(jnp.arange(length + -length % QUERY_BLOCK), length - 1).reshape(
+        -1, QUERY_BLOCK
+    )
     outputs = jax.lax.map(jax.checkpoint(block), blocks)
     return outputs.swapaxes(0, 1).reshape(q.shape[0], -1, *q.shape[2:])[:, :length]

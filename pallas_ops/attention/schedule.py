@@ -60,12 +60,18 @@ class Tiles(NamedTuple):
         """
         low = jnp.arange(math.ceil(self.blocks / 2))
         high = self.blocks - 1 - low
-        of_pairs = jnp.repeat(costs[:, low] + costs[:, high] * (low != high), self.heads, axis=0).ravel()
-        by_round = jnp.pad(of_pairs, (0, -self.pairs % workers), constant_values=-1).reshape(-1, workers)
+        of_pairs = jnp.repeat(
+            costs[:, low] + costs[:, high] * (low != high), self.heads, axis=0
+        ).ravel()
+        by_round = jnp.pad(of_pairs, (0, -self.pairs % workers), constant_values=-1).reshape(
+            -1, workers
+        )
         rounds = jnp.arange(len(by_round))[:, None]
         return rounds * workers + jnp.argsort(jnp.where(rounds[::-1] % 2, by_round, -by_round))
 
-    def loop(self, workers: int, visit: Callable[[Tile, Progress], Progress], dealt: Ref = None) -> Progress:
+    def loop(
+        self, workers: int, visit: Callable[[Tile, Progress], Progress], dealt: Ref = None
+    ) -> Progress:
         """Visit this worker's tiles. With one worker for each head, a head's tiles never run side by side."""
         worker, per_head = lax.axis_index("workers"), math.ceil(self.blocks / 2)
         by_head = workers == self.batch * self.heads
@@ -76,7 +82,11 @@ class Tiles(NamedTuple):
             else:
                 pair = round * workers + worker if dealt is None else dealt[round, worker]
             row, low = lax.div(pair, per_head), lax.rem(pair, per_head)
-            batch, head, high = lax.div(row, self.heads), lax.rem(row, self.heads), self.blocks - 1 - low
+            batch, head, high = (
+                lax.div(row, self.heads),
+                lax.rem(row, self.heads),
+                self.blocks - 1 - low,
+            )
 
             def visit_end(end: jax.Array, done: Progress) -> Progress:
                 return visit(Tile(batch, head, lax.select(end == 0, high, low)), done)
@@ -84,7 +94,9 @@ class Tiles(NamedTuple):
             return lax.fori_loop(0, jnp.where(low == high, 1, 2), visit_end, done)
 
         start = Progress(jnp.int32(0), jnp.int32(0))
-        return lax.fori_loop(0, lax.div(self.pairs - worker + workers - 1, workers), visit_pair, start)
+        return lax.fori_loop(
+            0, lax.div(self.pairs - worker + workers - 1, workers), visit_pair, start
+        )
 
 
 def spans(own: jax.Array, other: jax.Array, other_block: int) -> jax.Array:
@@ -95,7 +107,9 @@ def spans(own: jax.Array, other: jax.Array, other_block: int) -> jax.Array:
     own = own.astype(jnp.uint32).reshape(len(own), -1, 1, BLOCK)
     other = other.astype(jnp.uint32).reshape(len(other), 1, -1, other_block)
     meet = (own.min(-1) <= other.max(-1)) & (other.min(-1) <= own.max(-1))
-    return jnp.stack([meet.argmax(-1), meet.shape[-1] - meet[..., ::-1].argmax(-1)], -1).astype(jnp.int32)
+    return jnp.stack([meet.argmax(-1), meet.shape[-1] - meet[..., ::-1].argmax(-1)], -1).astype(
+        jnp.int32
+    )
 
 
 def specialize(producer: Callable[[], None], consumer: Callable[[jax.Array], None]) -> None:

@@ -28,7 +28,9 @@ def along_columns(vector: Ref, like: jax.Array) -> jax.Array:
 
 def left_of(diagonal: Index, like: jax.Array) -> jax.Array:
     """Where column < row + diagonal."""
-    row, column = (plgpu.broadcasted_iota(jnp.int32, (len(like), 8), axis, layout=TILE) for axis in (0, 1))
+    row, column = (
+        plgpu.broadcasted_iota(jnp.int32, (len(like), 8), axis, layout=TILE) for axis in (0, 1)
+    )
     # Every eighth column is in the same thread, so four registers and some constants stand for all the indices.
     margin = lax.optimization_barrier(row + diagonal - column)
     return jnp.concatenate([margin > start for start in range(0, like.shape[1], 8)], axis=1)

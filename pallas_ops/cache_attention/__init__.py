@@ -11,22 +11,36 @@ from pallas_ops.precision import floats
 
 
 def cache_attention(
-    q: jax.Array, keys: jax.Array, values: jax.Array, lengths: jax.Array, *, implementation: str = "auto"
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    lengths: jax.Array,
+    *,
+    implementation: str = "auto",
 ) -> jax.Array:
     """q [batch, heads, dim] over the first `lengths` slots of keys and values [batch, KV heads, capacity, dim].
 
     The other slots may hold any finite values. A length of 0 gives zeros. `implementation` is auto, pallas or xla.
     """
     batch, kv_heads, capacity, dim = keys.shape
-    if keys.shape != values.shape or q.shape[::2] != (batch, dim) or q.shape[1] % kv_heads or lengths.shape != (batch,):
+    if (
+        keys.shape != values.shape
+        or q.shape[::2] != (batch, dim)
+        or q.shape[1] % kv_heads
+        or lengths.shape != (batch,)
+    ):
         raise ValueError(
             f"q {q.shape}, keys {keys.shape}, values {values.shape} and lengths {lengths.shape} do not fit"
         )
     if not floats(q).dtype == keys.dtype == values.dtype:
-        raise ValueError(f"q, keys and values must have one dtype, not {q.dtype}, {keys.dtype} and {values.dtype}")
+        raise ValueError(
+            f"q, keys and values must have one dtype, not {q.dtype}, {keys.dtype} and {values.dtype}"
+        )
     obstacle = dtype_obstacle(q.dtype) or head_size_obstacle(dim)
     if capacity % pallas.BLOCK or q.shape[1] > pallas.ROWS * kv_heads:
         obstacle = f"needs a capacity in multiples of {pallas.BLOCK} and at most {pallas.ROWS} heads to a KV head"
     if choose("cache attention", implementation, {"pallas": obstacle}) == "pallas":
         return pallas.cache_attention(q, keys, values, lengths)
-    return attend(q[:, None], keys, values, jnp.arange(capacity) < lengths[:, None, None], dim**-0.5)[:, 0]
+    return attend(
+        q[:, None], keys, values, jnp.arange(capacity) < lengths[:, None, None], dim**-0.5
+    )[:, 0]

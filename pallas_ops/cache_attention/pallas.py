@@ -22,7 +22,9 @@ BLOCKS_WANTED = 128  # about one for each multiprocessor
 
 
 @jax.jit
-def cache_attention(q: jax.Array, keys: jax.Array, values: jax.Array, lengths: jax.Array) -> jax.Array:
+def cache_attention(
+    q: jax.Array, keys: jax.Array, values: jax.Array, lengths: jax.Array
+) -> jax.Array:
     (batch, kv_heads, capacity, dim), dtype = keys.shape, keys.dtype
     group = q.shape[1] // kv_heads
     rows = group + -group % 8
@@ -56,9 +58,13 @@ def cache_attention(q: jax.Array, keys: jax.Array, values: jax.Array, lengths: j
             plgpu.barrier_wait(arrived.at[slot])
             scores = product(q_smem, k_smem.at[slot].T)
             positions = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=TILE)
-            scores = jnp.where(positions < length - (step * splits + split) * BLOCK, scores, -jnp.inf)
+            scores = jnp.where(
+                positions < length - (step * splits + split) * BLOCK, scores, -jnp.inf
+            )
             softmax, weights, shrink = carry[1].update(scores, dim**-0.5)
-            weighted = carry[0] * along_rows(shrink, carry[0]) + product(weights.astype(dtype), v_smem.at[slot])
+            weighted = carry[0] * along_rows(shrink, carry[0]) + product(
+                weights.astype(dtype), v_smem.at[slot]
+            )
             plgpu.commit_smem()  # Every warp must be done with the slot.
             fetch_step(step + STAGES)
             return weighted, softmax
@@ -66,7 +72,9 @@ def cache_attention(q: jax.Array, keys: jax.Array, values: jax.Array, lengths: j
         for step in range(STAGES):
             fetch_step(step)
         plgpu.barrier_wait(q_arrived)
-        weighted, softmax = lax.fori_loop(0, steps, attend, (filled((ROWS, dim), 0, TILE), Softmax.start(ROWS)))
+        weighted, softmax = lax.fori_loop(
+            0, steps, attend, (filled((ROWS, dim), 0, TILE), Softmax.start(ROWS))
+        )
         # The rows past the group's were never written. Whatever they hold stays in them, and is dropped here.
         out_smem[...] = softmax.normalize(weighted)
         plgpu.commit_smem()
@@ -92,16 +100,24 @@ def cache_attention(q: jax.Array, keys: jax.Array, values: jax.Array, lengths: j
             "arrived": plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
         },
     )(
-        jnp.pad(q.reshape(batch, kv_heads, group, dim), ((0, 0), (0, 0), (0, rows - group), (0, 0))),
+        jnp.pad(
+            q.reshape(batch, kv_heads, group, dim), ((0, 0), (0, 0), (0, rows - group), (0, 0))
+        ),
         keys,
         values,
         lengths,
     )
-    return _merge(list(outputs[..., :group, :]), list(log_totals[..., :group, None])).astype(dtype).reshape(q.shape)
+    return (
+        _merge(list(outputs[..., :group, :]), list(log_totals[..., :group, None]))
+        .astype(dtype)
+        .reshape(q.shape)
+    )
 
 
 def _merge(outputs: list[jax.Array], log_totals: list[jax.Array]) -> jax.Array:
     """Written split by split, because XLA makes one kernel of that, and three of the same as reductions."""
     peak = functools.reduce(jnp.maximum, log_totals)
     shares = [jnp.exp2(log_total - peak) for log_total in log_totals]
-    return functools.reduce(jnp.add, map(jnp.multiply, shares, outputs)) / functools.reduce(jnp.add, shares)
+    return functools.reduce(jnp.add, map(jnp.multiply, shares, outputs)) / functools.reduce(
+        jnp.add, shares
+    )

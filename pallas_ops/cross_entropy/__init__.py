@@ -40,25 +40,39 @@ def linear_cross_entropy(
     """
     vocabulary, width = head.shape
     if x.shape != (*targets.shape, width) or mask.shape != targets.shape or not x.size:
-        raise ValueError(f"x {x.shape}, head {head.shape}, targets {targets.shape} and mask {mask.shape} do not fit")
+        raise ValueError(
+            f"x {x.shape}, head {head.shape}, targets {targets.shape} and mask {mask.shape} do not fit"
+        )
     if mask.dtype != bool:
         raise ValueError(f"the mask must be of booleans, not of {mask.dtype}: it takes no weights")
     x = floats(x)
     obstacle = dtype_obstacle(x.dtype)
     if vocabulary % pallas.VOCABULARY_UNIT:
-        obstacle = obstacle or f"needs a vocabulary in multiples of {pallas.VOCABULARY_UNIT}, not {vocabulary}"
+        obstacle = (
+            obstacle
+            or f"needs a vocabulary in multiples of {pallas.VOCABULARY_UNIT}, not {vocabulary}"
+        )
     chosen = choose("cross-entropy", implementation, {"pallas": obstacle})
     if isinstance(head, QuantizedWeight):
         head = expand(head, jax.lax.stop_gradient(x))
 
     known = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32)
     row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients
-    total = _total(row_kernel, (x.dtype, head.dtype), x.reshape(-1, width), head, known.ravel(), mask.ravel())
+    total = _total(
+        row_kernel, (x.dtype, head.dtype), x.reshape(-1, width), head, known.ravel(), mask.ravel()
+    )
     return total + jnp.where((mask & (known != targets)).any(), jnp.nan, 0)
 
 
 def _sweep(
-    row_kernel: RowKernel, x: jax.Array, head: jax.Array, targets: jax.Array, mask: jax.Array, *, dx: bool, d_head: bool
+    row_kernel: RowKernel,
+    x: jax.Array,
+    head: jax.Array,
+    targets: jax.Array,
+    mask: jax.Array,
+    *,
+    dx: bool,
+    d_head: bool,
 ) -> tuple[jax.Array, Gradients]:
     """The total loss, and GAIN times those of its gradients that are asked for."""
     head = head.astype(x.dtype)
@@ -69,8 +83,12 @@ def _sweep(
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
         # The barrier makes XLA finish with one chunk's logits before it starts the next's.
-        head, total, x_parts, head_sum = jax.lax.optimization_barrier((head, total, x_parts, head_sum))
-        losses, d_logits = row_kernel(dense_matmul(x[rows], head), targets[rows], jnp.where(mask[rows], GAIN, 0))
+        head, total, x_parts, head_sum = jax.lax.optimization_barrier(
+            (head, total, x_parts, head_sum)
+        )
+        losses, d_logits = row_kernel(
+            dense_matmul(x[rows], head), targets[rows], jnp.where(mask[rows], GAIN, 0)
+        )
         total += jnp.where(mask[rows], losses, 0).sum()
         if dx:
             x_parts.append(contract("rv,vw->rw", d_logits, head))
@@ -85,14 +103,23 @@ def _total(row_kernel: RowKernel, _: Any, *arrays: jax.Array) -> jax.Array:
     return _sweep(row_kernel, *arrays, dx=False, d_head=False)[0]
 
 
-def _forward(row_kernel: RowKernel, _: Any, *primals: CustomVJPPrimal) -> tuple[jax.Array, Gradients]:
+def _forward(
+    row_kernel: RowKernel, _: Any, *primals: CustomVJPPrimal
+) -> tuple[jax.Array, Gradients]:
     x, head, targets, mask = (primal.value for primal in primals)
-    return _sweep(row_kernel, x, head, targets, mask, dx=primals[0].perturbed, d_head=primals[1].perturbed)
+    return _sweep(
+        row_kernel, x, head, targets, mask, dx=primals[0].perturbed, d_head=primals[1].perturbed
+    )
 
 
-def _backward(_: RowKernel, dtypes: Any, gradients: Gradients, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(
+    _: RowKernel, dtypes: Any, gradients: Gradients, cotangent: jax.Array
+) -> tuple[jax.Array | None, ...]:
     pairs = zip(gradients, dtypes, strict=True)
-    scaled = (None if gradient is None else (gradient * (cotangent / GAIN)).astype(dtype) for gradient, dtype in pairs)
+    scaled = (
+        None if gradient is None else (gradient * (cotangent / GAIN)).astype(dtype)
+        for gradient, dtype in pairs
+    )
     return *scaled, None, None
 
 

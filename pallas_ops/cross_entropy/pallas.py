@@ -29,7 +29,9 @@ def run_layout(size: int) -> Any:
 
 
 @jax.jit
-def losses_and_gradients(logits: jax.Array, targets: jax.Array, gains: jax.Array) -> tuple[jax.Array, jax.Array]:
+def losses_and_gradients(
+    logits: jax.Array, targets: jax.Array, gains: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """-log softmax(logits)[target] for each row, and that row's gain times its gradient."""
     rows, quarter = len(logits), logits.shape[1] // WARPS
     warpgroups = 8 if quarter > 32 * RUN else 4
@@ -46,20 +48,26 @@ def losses_and_gradients(logits: jax.Array, targets: jax.Array, gains: jax.Array
                 return visit(logits.at[row, :, pl.ds(start, RUN)], start, carry)
 
             if runs:
-                carry = lax.fori_loop(0, lax.div(runs - me + warpgroups - 1, warpgroups), visit_run, carry)
+                carry = lax.fori_loop(
+                    0, lax.div(runs - me + warpgroups - 1, warpgroups), visit_run, carry
+                )
             if tail:
                 visit_tail = functools.partial(visit, logits.at[row, :, runs * RUN :], runs * RUN)
                 carry = lax.cond(me == runs % warpgroups, visit_tail, lambda same: same, carry)
             return carry
 
-        def add_run(run: Ref, _: Index, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def add_run(
+            run: Ref, _: Index, carry: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
             layout = run_layout(run.shape[1])
             values = load(run, layout).astype(jnp.float32)
             peak = jnp.maximum(carry[0], values.max(axis=1) * LOG2_E)
             weights = jnp.exp2(values * LOG2_E - spread(peak, run.shape, (0,), layout))
             return peak, carry[1] * jnp.exp2(carry[0] - peak) + weights.sum(axis=1)
 
-        peak, total = sweep(add_run, (filled((WARPS,), FLOOR, PER_WARP), filled((WARPS,), 0, PER_WARP)))
+        peak, total = sweep(
+            add_run, (filled((WARPS,), FLOOR, PER_WARP), filled((WARPS,), 0, PER_WARP))
+        )
         partial[pl.ds(me * WARPS, WARPS)] = peak + jnp.log2(jnp.maximum(total, 1e-30))
         plgpu.barrier_arrive(shared)
         plgpu.barrier_wait(shared)
@@ -70,7 +78,9 @@ def losses_and_gradients(logits: jax.Array, targets: jax.Array, gains: jax.Array
         def write_run(run: Ref, start: Index, _: None) -> None:
             layout = run_layout(run.shape[1])
             weights = jnp.exp2(load(run, layout).astype(jnp.float32) * LOG2_E - log_total)
-            warp, column = (plgpu.broadcasted_iota(jnp.int32, run.shape, axis, layout=layout) for axis in (0, 1))
+            warp, column = (
+                plgpu.broadcasted_iota(jnp.int32, run.shape, axis, layout=layout) for axis in (0, 1)
+            )
             is_target = warp * quarter + column == target - start
             store(run, (jnp.where(is_target, weights - 1, weights) * gain).astype(run.dtype))
 
@@ -92,6 +102,9 @@ def losses_and_gradients(logits: jax.Array, targets: jax.Array, gains: jax.Array
         grid_names=("rows",),
         num_threads=warpgroups,
         thread_name="warpgroup",
-        scratch_types=[plgpu.SMEM((warpgroups * WARPS,), jnp.float32), plgpu.Barrier(num_arrivals=warpgroups)],
+        scratch_types=[
+            plgpu.SMEM((warpgroups * WARPS,), jnp.float32),
+            plgpu.Barrier(num_arrivals=warpgroups),
+        ],
     )(in_place, targets, gains)
     return losses, jax.freeze(in_place).reshape(logits.shape)

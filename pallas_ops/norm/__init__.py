@@ -11,14 +11,29 @@ from pallas_ops.precision import floats
 
 @overload
 def rms_norm(
-    x: jax.Array, gain: jax.Array, *, residual: None = None, eps: float = ..., implementation: str = ...
+    x: jax.Array,
+    gain: jax.Array,
+    *,
+    residual: None = None,
+    eps: float = ...,
+    implementation: str = ...,
 ) -> jax.Array: ...
 @overload
 def rms_norm(
-    x: jax.Array, gain: jax.Array, *, residual: jax.Array, eps: float = ..., implementation: str = ...
+    x: jax.Array,
+    gain: jax.Array,
+    *,
+    residual: jax.Array,
+    eps: float = ...,
+    implementation: str = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
 def rms_norm(
-    x: jax.Array, gain: jax.Array, *, residual: jax.Array | None = None, eps: float = 1e-6, implementation: str = "auto"
+    x: jax.Array,
+    gain: jax.Array,
+    *,
+    residual: jax.Array | None = None,
+    eps: float = 1e-6,
+    implementation: str = "auto",
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """x over its root mean square on the last axis, times `gain`, computed in float32.
 
@@ -27,7 +42,9 @@ def rms_norm(
     if gain.shape != x.shape[-1:] or not x.size:
         raise ValueError(f"gain {gain.shape} must match the last axis of a non-empty x {x.shape}")
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
-        raise ValueError(f"residual {residual.dtype}{residual.shape} must match x {x.dtype}{x.shape}")
+        raise ValueError(
+            f"residual {residual.dtype}{residual.shape} must match x {x.dtype}{x.shape}"
+        )
 
     x = floats(x)
     obstacle = dtype_obstacle(x.dtype) or pallas.width_obstacle(gain.size)

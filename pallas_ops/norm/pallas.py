@@ -15,7 +15,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import Index, Ref, fetch, filled, kernel, load, multiprocessors, spread, store, tiled
+from pallas_ops.mosaic import (
+    Index,
+    Ref,
+    fetch,
+    filled,
+    kernel,
+    load,
+    multiprocessors,
+    spread,
+    store,
+    tiled,
+)
 
 BACKWARD_BLOCKS = 3  # on each multiprocessor
 STAGES = 2
@@ -45,7 +56,9 @@ class Rows(NamedTuple):
         warp_rows = math.gcd(4 // warps, rows // lane_rows)
         vector = math.gcd(8, width // (warps * lanes))
         return cls(
-            warp_rows * lane_rows, width, tiled(warps=(warp_rows, warps), lanes=(lane_rows, lanes), vector=vector)
+            warp_rows * lane_rows,
+            width,
+            tiled(warps=(warp_rows, warps), lanes=(lane_rows, lanes), vector=vector),
         )
 
     def at(self, array: Ref, block: Index) -> Ref:
@@ -58,7 +71,9 @@ class Rows(NamedTuple):
         store(self.at(array, block), values.astype(array.dtype))
 
     def gain(self, gain: Ref) -> jax.Array:
-        return spread(load(gain, self.layout.reduce(0)), (self.height, self.width), (1,), self.layout)
+        return spread(
+            load(gain, self.layout.reduce(0)), (self.height, self.width), (1,), self.layout
+        )
 
     def mean(self, x: jax.Array) -> jax.Array:
         return x.sum(axis=1) * (1 / self.width)
@@ -72,7 +87,9 @@ def rms_norm(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The normed sum, and with a residual the sum itself."""
     matrices = jax.tree.map(lambda array: array.reshape(-1, gain.size), (x, residual))
-    return jax.tree.map(lambda result: result.reshape(x.shape), _norm(eps, *matrices, gain.astype(jnp.float32)))
+    return jax.tree.map(
+        lambda result: result.reshape(x.shape), _norm(eps, *matrices, gain.astype(jnp.float32))
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -92,7 +109,13 @@ def _forward(
         rows.write(normed, block, values * inverse_rms * rows.gain(gain))
 
     outputs = (like_x, None if residual is None else like_x)
-    launch = kernel(body, name="norm_forward", out_type=outputs, grid=(len(x) // rows.height,), grid_names=("blocks",))
+    launch = kernel(
+        body,
+        name="norm_forward",
+        out_type=outputs,
+        grid=(len(x) // rows.height,),
+        grid_names=("blocks",),
+    )
     return launch(x, residual, gain)
 
 
@@ -105,7 +128,9 @@ def _backward(
     workers = min(blocks, BACKWARD_BLOCKS * multiprocessors())
     streamed = [total, d_normed] if d_total is None else [total, d_normed, d_total]
 
-    def body(streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, buffers: list[Ref], arrived: Ref) -> None:
+    def body(
+        streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, buffers: list[Ref], arrived: Ref
+    ) -> None:
         worker = lax.axis_index("workers")
         rounds = lax.div(blocks - worker + workers - 1, workers)
 
@@ -114,7 +139,11 @@ def _backward(
             def start() -> None:
                 slot = lax.rem(round, STAGES)
                 for source, buffer in zip(streamed, buffers, strict=True):
-                    fetch(rows.at(source, round * workers + worker), rows.at(buffer, slot), arrived.at[slot])
+                    fetch(
+                        rows.at(source, round * workers + worker),
+                        rows.at(buffer, slot),
+                        arrived.at[slot],
+                    )
 
         def visit(round: jax.Array, d_gain: jax.Array) -> jax.Array:
             plgpu.barrier_wait(arrived.at[slot := lax.rem(round, STAGES)])
@@ -132,7 +161,11 @@ def _backward(
 
         for round in range(STAGES):
             fetch_round(round)
-        rows.write(d_gains, worker, lax.fori_loop(0, rounds, visit, filled((rows.height, rows.width), 0, rows.layout)))
+        rows.write(
+            d_gains,
+            worker,
+            lax.fori_loop(0, rounds, visit, filled((rows.height, rows.width), 0, rows.layout)),
+        )
 
     outputs = (
         jax.ShapeDtypeStruct(total.shape, total.dtype),
@@ -152,12 +185,16 @@ def _backward(
     return dx, d_gains.sum(axis=0)
 
 
-def _forward_saving(eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array) -> tuple[Any, Any]:
+def _forward_saving(
+    eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
+) -> tuple[Any, Any]:
     normed, total = _forward(eps, x, residual, gain)
     return (normed, total), (x if total is None else total, gain)
 
 
-def _pullback(eps: float, saved: tuple[jax.Array, jax.Array], cotangents: Any) -> tuple[jax.Array | None, ...]:
+def _pullback(
+    eps: float, saved: tuple[jax.Array, jax.Array], cotangents: Any
+) -> tuple[jax.Array | None, ...]:
     dx, d_gain = _backward(eps, *saved, *cotangents)
     return dx, None if cotangents[1] is None else dx, d_gain
 

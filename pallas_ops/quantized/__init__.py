@@ -14,10 +14,14 @@ from pallas_ops.quantized.weight import QuantizedWeight, is_packed
 
 __all__ = ["QuantizedWeight", "is_packed", "quantized_matmul", "quantized_matmuls"]
 
-MATVEC_ROWS = 4 * MAX_VECTORS  # Beyond this, reading the weights again for every 8 rows costs more than expanding them.
+MATVEC_ROWS = (
+    4 * MAX_VECTORS
+)  # Beyond this, reading the weights again for every 8 rows costs more than expanding them.
 
 
-def quantized_matmul(x: jax.Array, weight: QuantizedWeight, *, implementation: str = "auto") -> jax.Array:
+def quantized_matmul(
+    x: jax.Array, weight: QuantizedWeight, *, implementation: str = "auto"
+) -> jax.Array:
     """`x @ weight.T` for x [..., columns], in the dtype of x, summed in float32.
 
     It has a gradient for x, and keeps only the packed weight for it. `implementation` is auto, pallas, triton or xla.
@@ -32,9 +36,15 @@ def quantized_matmuls(
     if not all(map(is_packed, weights)):
         raise TypeError("a weight must be a QuantizedWeight; for a dense one, use x @ weight.T")
     if any(x.shape[-1:] != weight.shape[1:] for weight in weights):
-        raise ValueError(f"x {x.shape} must end in the columns of the weights {[weight.shape for weight in weights]}")
+        raise ValueError(
+            f"x {x.shape} must end in the columns of the weights {[weight.shape for weight in weights]}"
+        )
     obstacle = dtype_obstacle(x.dtype)
-    chosen = choose("quantized matmul", implementation, {"pallas": obstacle, "triton": obstacle or triton_obstacle()})
+    chosen = choose(
+        "quantized matmul",
+        implementation,
+        {"pallas": obstacle, "triton": obstacle or triton_obstacle()},
+    )
     products = _matmuls(chosen, floats(x).reshape(-1, x.shape[-1]), tuple(weights))
     return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
@@ -49,11 +59,15 @@ def expand(weight: QuantizedWeight, before: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmuls(implementation: str, x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
+def _matmuls(
+    implementation: str, x: jax.Array, weights: tuple[QuantizedWeight, ...]
+) -> list[jax.Array]:
     if implementation == "xla" or not 0 < len(x) <= MATVEC_ROWS:
         return [dense_matmul(x, expand(weight, x)) for weight in weights]
     multiply = _triton_matvec if implementation == "triton" else matvec
-    parts = [multiply(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)]
+    parts = [
+        multiply(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)
+    ]
     return [jnp.concatenate(products) for products in zip(*parts, strict=True)]
 
 
@@ -69,8 +83,13 @@ def _forward(
     return _matmuls(implementation, x, weights), weights
 
 
-def _backward(_: str, weights: tuple[QuantizedWeight, ...], cotangents: list[jax.Array]) -> tuple[jax.Array, None]:
-    parts = (dense_matmul(dy, expand(weight, dy).T) for dy, weight in zip(cotangents, weights, strict=True))
+def _backward(
+    _: str, weights: tuple[QuantizedWeight, ...], cotangents: list[jax.Array]
+) -> tuple[jax.Array, None]:
+    parts = (
+        dense_matmul(dy, expand(weight, dy).T)
+        for dy, weight in zip(cotangents, weights, strict=True)
+    )
     # In this order XLA folds each add into a matmul.
     return functools.reduce(lambda total, part: part + total, parts), None
 

@@ -23,11 +23,15 @@ class Field(NamedTuple):
     run: int
 
     def read(self, blocks: jax.Array) -> jax.Array:
-        runs = blocks[:, self.start : self.start + self.values * self.width // 8].reshape(len(blocks), -1, 1, self.run)
+        runs = blocks[:, self.start : self.start + self.values * self.width // 8].reshape(
+            len(blocks), -1, 1, self.run
+        )
         return (runs >> self._shifts & (1 << self.width) - 1).reshape(len(blocks), self.values)
 
     def write(self, blocks: jax.Array, values: jax.Array) -> jax.Array:
-        fields = (values & (1 << self.width) - 1).reshape(len(blocks), -1, 8 // self.width, self.run)
+        fields = (values & (1 << self.width) - 1).reshape(
+            len(blocks), -1, 8 // self.width, self.run
+        )
         packed = (fields << self._shifts).sum(axis=2, dtype=jnp.uint8).reshape(len(blocks), -1)
         return blocks.at[:, self.start : self.start + packed.shape[1]].set(packed)
 
@@ -41,7 +45,9 @@ class Blocks(NamedTuple):
 
     codes: jax.Array  # uint8 [blocks, weights]
     coarse: jax.Array  # float16 [blocks, terms]: the scale, then the offset if the type has one
-    fine: jax.Array | None  # int8 [blocks, 16]: a K-quant's multipliers, of its scales and then of its offsets
+    fine: (
+        jax.Array | None
+    )  # int8 [blocks, 16]: a K-quant's multipliers, of its scales and then of its offsets
 
 
 class Kind(NamedTuple):
@@ -73,7 +79,9 @@ class Kind(NamedTuple):
         """Read uint8 [blocks, block_bytes]."""
         low, *high = (field.read(blocks) for field in self.code_fields)
         codes = (low | high[0] << 4 if high else low) ^ self._sign_bit
-        halves = blocks[:, self.coarse_start : self.coarse_start + 2 * self.terms].reshape(-1, self.terms, 2)
+        halves = blocks[:, self.coarse_start : self.coarse_start + 2 * self.terms].reshape(
+            -1, self.terms, 2
+        )
         fine = None
         if self.fine_start is not None:
             stored = blocks[:, self.fine_start : self.fine_start + self._fine_bytes]
@@ -82,10 +90,15 @@ class Kind(NamedTuple):
 
     def pack(self, parts: Blocks) -> jax.Array:
         """The inverse of `unpack`."""
-        blocks, codes = jnp.zeros((len(parts.codes), self.block_bytes), jnp.uint8), parts.codes ^ self._sign_bit
+        blocks, codes = (
+            jnp.zeros((len(parts.codes), self.block_bytes), jnp.uint8),
+            parts.codes ^ self._sign_bit,
+        )
         for field, shift in zip(self.code_fields, (0, 4), strict=False):
             blocks = field.write(blocks, codes >> shift)
-        blocks = blocks.at[:, self.coarse_start : self.coarse_start + 2 * self.terms].set(parts.coarse.view(jnp.uint8))
+        blocks = blocks.at[:, self.coarse_start : self.coarse_start + 2 * self.terms].set(
+            parts.coarse.view(jnp.uint8)
+        )
         if self.fine_start is not None and parts.fine is not None:
             fine = parts.fine.view(jnp.uint8)
             stored = _pack_six_bits(fine) if self.terms == 2 else fine
@@ -108,7 +121,9 @@ class Kind(NamedTuple):
 def _unpack_six_bits(stored: jax.Array) -> jax.Array:
     """12 bytes to 8 scales and 8 offsets. The first four of each are whole; the others are split 4 + 2."""
     scales, offsets, rest = jnp.split(stored, 3, axis=1)
-    return jnp.hstack([scales & 63, rest & 15 | scales >> 6 << 4, offsets & 63, rest >> 4 | offsets >> 6 << 4])
+    return jnp.hstack(
+        [scales & 63, rest & 15 | scales >> 6 << 4, offsets & 63, rest >> 4 | offsets >> 6 << 4]
+    )
 
 
 def _pack_six_bits(fine: jax.Array) -> jax.Array:
@@ -126,6 +141,11 @@ KINDS = {
     "Q4_K": Kind(144, (Field(16, 256, 4, 32),), terms=2, fine_start=4),
     "Q5_K": Kind(176, (Field(48, 256, 4, 32), Field(16, 256, 1, 32)), terms=2, fine_start=4),
     "Q6_K": Kind(
-        210, (Field(0, 256, 4, 64), Field(128, 256, 2, 32)), zero=32, group=16, coarse_start=208, fine_start=192
+        210,
+        (Field(0, 256, 4, 64), Field(128, 256, 2, 32)),
+        zero=32,
+        group=16,
+        coarse_start=208,
+        fine_start=192,
     ),
 }

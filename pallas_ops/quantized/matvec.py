@@ -18,7 +18,15 @@ from pallas_ops.mosaic import Index, Ref, fetch, filled, kernel, load, store, ti
 from pallas_ops.quantized.kinds import KINDS
 from pallas_ops.quantized.products import SUMS, add_products, by_vector, load_operands
 from pallas_ops.quantized.ptx import FRAGMENT
-from pallas_ops.quantized.weight import SLICE, STEP_TILES, STRIP, TILE_COLUMNS, QuantizedWeight, Tiles, strip_span
+from pallas_ops.quantized.weight import (
+    SLICE,
+    STEP_TILES,
+    STRIP,
+    TILE_COLUMNS,
+    QuantizedWeight,
+    Tiles,
+    strip_span,
+)
 
 TILE_SLICES = TILE_COLUMNS // SLICE
 STAGES = 2
@@ -29,14 +37,19 @@ MANY_STRIPS = 600  # Fewer than this do not fill the card unless each has two wa
 def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
     """x [vectors, columns] times the transpose of each weight."""
     (used, columns), dtype = x.shape, x.dtype
-    count, strips = pl.next_power_of_2(used), [pl.cdiv(weight.shape[0], STRIP) for weight in weights]
+    count, strips = (
+        pl.next_power_of_2(used),
+        [pl.cdiv(weight.shape[0], STRIP) for weight in weights],
+    )
     span = strip_span(columns)
     warpgroups = math.gcd(span // STEP_TILES, 1 if sum(strips) > MANY_STRIPS else 2)
     steps = span // (STEP_TILES * warpgroups)
     stages = min(STAGES, steps)
     x, margin = _aligned(jnp.pad(x, ((0, count - used), (0, 0))), span)
 
-    def multiply(x: Ref, weight: QuantizedWeight, strip: jax.Array, smem: Tiles, arrived: Ref) -> jax.Array:
+    def multiply(
+        x: Ref, weight: QuantizedWeight, strip: jax.Array, smem: Tiles, arrived: Ref
+    ) -> jax.Array:
         me, first_slice = lax.axis_index("warpgroup"), strip * (columns // SLICE)
         own_tile = lax.div(first_slice, TILE_SLICES)
         first_tile = jnp.minimum(own_tile, weight.tiles.codes.shape[0] - span)
@@ -46,7 +59,9 @@ def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array
             return pl.ds(first + (step * warpgroups + me) * STEP_TILES, STEP_TILES)
 
         def fetch_step(step: Index, slot: Index) -> None:
-            for source, buffer in zip(jax.tree.leaves(weight.tiles), jax.tree.leaves(smem), strict=True):
+            for source, buffer in zip(
+                jax.tree.leaves(weight.tiles), jax.tree.leaves(smem), strict=True
+            ):
                 fetch(source.at[tiles_of(step, first_tile)], buffer.at[slot], arrived.at[slot])
 
         def add_step(step: jax.Array, total: jax.Array) -> jax.Array:
@@ -69,27 +84,41 @@ def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array
 
     def add_up(partial: Ref, out: Ref) -> None:
         layout = tiled(warps=(max(count // 2, 1), 1), lanes=(min(count, 2), STRIP), vector=1)
-        sums = (load(partial.at[warp, :, :count].T, layout) for warp in range(warpgroups * STEP_TILES))
+        sums = (
+            load(partial.at[warp, :, :count].T, layout) for warp in range(warpgroups * STEP_TILES)
+        )
         store(out, functools.reduce(jnp.add, sums).astype(dtype))
 
-    def body(xs: list[Ref], weights: tuple[QuantizedWeight, ...], *outs: Ref, partial: Ref, summed: Ref) -> None:
+    def body(
+        xs: list[Ref], weights: tuple[QuantizedWeight, ...], *outs: Ref, partial: Ref, summed: Ref
+    ) -> None:
         me, slots = lax.axis_index("warpgroup"), warpgroups * stages
 
         def one_strip(x: Ref, weight: QuantizedWeight, out: Ref, strip: jax.Array) -> None:
-            smem = jax.tree.map(lambda part: plgpu.SMEM((slots, STEP_TILES, *part.shape[1:]), part.dtype), weight.tiles)
+            smem = jax.tree.map(
+                lambda part: plgpu.SMEM((slots, STEP_TILES, *part.shape[1:]), part.dtype),
+                weight.tiles,
+            )
             arrived = plgpu.Barrier(num_arrivals=len(jax.tree.leaves(smem)), num_barriers=slots)
             run = functools.partial(multiply, x, weight, strip)
-            partial[pl.ds(me * STEP_TILES, STEP_TILES)] = pl.run_scoped(run, smem, arrived, collective_axes="warpgroup")
+            partial[pl.ds(me * STEP_TILES, STEP_TILES)] = pl.run_scoped(
+                run, smem, arrived, collective_axes="warpgroup"
+            )
             plgpu.barrier_arrive(summed)
             plgpu.barrier_wait(summed)
             pl.when(me == 0)(lambda: add_up(partial, out.at[:, pl.ds(strip * STRIP, STRIP)]))
 
         strip = lax.axis_index("strips")
         for x, weight, out, own in zip(xs, weights, outs, strips, strict=True):
-            pl.when((strip >= 0) & (strip < own))(functools.partial(one_strip, x, weight, out, strip))
+            pl.when((strip >= 0) & (strip < own))(
+                functools.partial(one_strip, x, weight, out, strip)
+            )
             strip -= own
 
-    by_group = [x.reshape(*x.shape[:2], -1, KINDS[weight.kind].group // SLICE, count, SLICE) for weight in weights]
+    by_group = [
+        x.reshape(*x.shape[:2], -1, KINDS[weight.kind].group // SLICE, count, SLICE)
+        for weight in weights
+    ]
     outs = kernel(
         body,
         name="quantized_matvec",
@@ -114,6 +143,13 @@ def _aligned(x: jax.Array, span: int) -> tuple[jax.Array, int]:
     """
     count, columns = x.shape
     margin = span - pl.cdiv(columns, TILE_COLUMNS)
-    before = range(margin * TILE_COLUMNS, (margin + 1) * TILE_COLUMNS, math.gcd(columns, TILE_COLUMNS))
-    shifted = [jnp.pad(x, ((0, 0), (zeros, (margin + span) * TILE_COLUMNS - columns - zeros))) for zeros in before]
-    return jnp.stack(shifted).reshape(len(before), count, -1, TILE_SLICES, SLICE).transpose(0, 2, 3, 1, 4), margin
+    before = range(
+        margin * TILE_COLUMNS, (margin + 1) * TILE_COLUMNS, math.gcd(columns, TILE_COLUMNS)
+    )
+    shifted = [
+        jnp.pad(x, ((0, 0), (zeros, (margin + span) * TILE_COLUMNS - columns - zeros)))
+        for zeros in before
+    ]
+    return jnp.stack(shifted).reshape(len(before), count, -1, TILE_SLICES, SLICE).transpose(
+        0, 2, 3, 1, 4
+    ), margin

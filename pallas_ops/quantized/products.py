@@ -17,13 +17,22 @@ from jax.typing import DTypeLike
 
 from pallas_ops.mosaic import Ref, filled, load, spread
 from pallas_ops.quantized.kinds import Kind
-from pallas_ops.quantized.ptx import FRAGMENT, MAX_VECTORS, mask_and_set, only_vector, vectors_layout, warp_mma
+from pallas_ops.quantized.ptx import (
+    FRAGMENT,
+    MAX_VECTORS,
+    mask_and_set,
+    only_vector,
+    vectors_layout,
+    warp_mma,
+)
 from pallas_ops.quantized.weight import STEP_TILES, STRIP, TILE_COLUMNS, Plane, Tiles, planes
 
 SUMS = (STEP_TILES, STRIP, MAX_VECTORS)
 BIAS = 128  # the power of two whose bfloat16 mantissa counts in ones
 
-type Operands = dict[range, list[jax.Array]]  # for the groups that are summed together, their slices of the vectors
+type Operands = dict[
+    range, list[jax.Array]
+]  # for the groups that are summed together, their slices of the vectors
 
 
 def load_operands(x: Ref) -> Operands:
@@ -31,12 +40,20 @@ def load_operands(x: Ref) -> Operands:
     _, groups, parts, count, _ = x.shape
     if count > 1:
         layout = vectors_layout(count)
-        return {range(g, g + 1): [load(x.at[:, g, part], layout) for part in range(parts)] for g in range(groups)}
+        return {
+            range(g, g + 1): [load(x.at[:, g, part], layout) for part in range(parts)]
+            for g in range(groups)
+        }
     layout, starts = vectors_layout(MAX_VECTORS), range(0, groups, MAX_VECTORS)
-    return {range(g, g + 8): [load(x.at[:, g : g + 8, part, 0], layout) for part in range(parts)] for g in starts}
+    return {
+        range(g, g + 8): [load(x.at[:, g : g + 8, part, 0], layout) for part in range(parts)]
+        for g in starts
+    }
 
 
-def add_products(total: jax.Array, tiles: Tiles, kind: Kind, operands: Operands, dtype: DTypeLike) -> jax.Array:
+def add_products(
+    total: jax.Array, tiles: Tiles, kind: Kind, operands: Operands, dtype: DTypeLike
+) -> jax.Array:
     words = [load(tiles.codes.at[:, array], FRAGMENT) for array in range(kind.bits)]
     excess = kind.zero + sum(BIAS << plane.shift for plane in planes(kind))
     minus_excess = filled(SUMS, _twice(-excess, dtype), FRAGMENT, jnp.int32)
@@ -50,7 +67,9 @@ def add_products(total: jax.Array, tiles: Tiles, kind: Kind, operands: Operands,
         for group, (part, vectors) in itertools.product(groups, enumerate(slices)):
             own = only_vector(vectors, group - groups.start) if len(groups) > 1 else vectors
             for plane in planes(kind):
-                dots = warp_mma(dots, _as_floats(words, plane, group * len(slices) + part, dtype), own)
+                dots = warp_mma(
+                    dots, _as_floats(words, plane, group * len(slices) + part, dtype), own
+                )
         total += dots * _term(tiles, kind, 0, groups)
         if kind.terms == 2:
             total += correction * (_term(tiles, kind, 1, groups) * (kind.offset_sign / -excess))
@@ -68,7 +87,9 @@ def _as_floats(words: Sequence[jax.Array], plane: Plane, index: int, dtype: DTyp
     ones = jnp.finfo(dtype).nmant - 7  # the mantissa bit of 128.0 that is worth 1
     word = words[plane.shift + array]
     moved = word >> (position - ones) if position >= ones else word << (ones - position)
-    return mask_and_set(moved, (((1 << plane.width) - 1) << ones) * 0x10001, _twice(BIAS << plane.shift, dtype))
+    return mask_and_set(
+        moved, (((1 << plane.width) - 1) << ones) * 0x10001, _twice(BIAS << plane.shift, dtype)
+    )
 
 
 def _term(tiles: Tiles, kind: Kind, term: int, groups: range) -> jax.Array:
@@ -79,7 +100,9 @@ def _term(tiles: Tiles, kind: Kind, term: int, groups: range) -> jax.Array:
 
     start = term * (TILE_COLUMNS // kind.group) + groups.start
     if len(groups) > 1:
-        values = load(tiles.terms.at[:, :, start : start + len(groups)], FRAGMENT).astype(jnp.float32)
+        values = load(tiles.terms.at[:, :, start : start + len(groups)], FRAGMENT).astype(
+            jnp.float32
+        )
     else:
         values = for_each_row(tiles.terms.at[:, :, start])
     return values * for_each_row(tiles.factors.at[:, term]) if kind.is_k_quant else values

@@ -32,7 +32,9 @@ def warp_mma(total: jax.Array, pairs: jax.Array, vectors: jax.Array) -> jax.Arra
     """
     if is_interpreted():
         repeated = jnp.tile(vectors, (1, MAX_VECTORS // vectors.shape[1], 1)).astype(jnp.float32)
-        return total + jnp.einsum("wrc,wvc->wrv", pairs.view(vectors.dtype).astype(jnp.float32), repeated)
+        return total + jnp.einsum(
+            "wrc,wvc->wrv", pairs.view(vectors.dtype).astype(jnp.float32), repeated
+        )
 
     kind = "bf16" if vectors.dtype == jnp.bfloat16 else "f16"
     operands = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}"
@@ -48,7 +50,9 @@ def warp_mma(total: jax.Array, pairs: jax.Array, vectors: jax.Array) -> jax.Arra
         weights = [_words(pairs, i32)[index] for index in (0, 2, 1, 3)]
         arguments = [*weights, *_words(vectors, i32), *_words(total, f32)]
         constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
-        sums = llvm.inline_asm(llvm.StructType.get_literal([f32] * 4), arguments, instruction, constraints)
+        sums = llvm.inline_asm(
+            llvm.StructType.get_literal([f32] * 4), arguments, instruction, constraints
+        )
         return _like(total, [llvm.extractvalue(f32, sums, [index]) for index in range(4)])
 
     return multiply(total, pairs, vectors)
@@ -59,10 +63,19 @@ def mask_and_set(words: jax.Array, mask: int, bits: int) -> jax.Array:
     if is_interpreted():
         return words & mask | bits
 
-    @plgpu.inline_mgpu(arg_types=(FRAGMENT,), return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, FRAGMENT))
+    @plgpu.inline_mgpu(
+        arg_types=(FRAGMENT,),
+        return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, FRAGMENT),
+    )
     def combine(_: Any, words: Any) -> Any:
-        i32, instruction = ir.IntegerType.get_signless(32), f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;"
-        return _like(words, [llvm.inline_asm(i32, [word], instruction, "=r,r") for word in _words(words, i32)])
+        i32, instruction = (
+            ir.IntegerType.get_signless(32),
+            f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;",
+        )
+        return _like(
+            words,
+            [llvm.inline_asm(i32, [word], instruction, "=r,r") for word in _words(words, i32)],
+        )
 
     return combine(words)
 
@@ -73,12 +86,18 @@ def only_vector(vectors: jax.Array, index: int) -> jax.Array:
         return jnp.where(jnp.arange(MAX_VECTORS)[:, None] == index, vectors, 0)
     layout = vectors_layout(MAX_VECTORS)
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(vectors.shape, vectors.dtype, layout))
+    @plgpu.inline_mgpu(
+        arg_types=(layout,),
+        return_type=plgpu.ShapeDtypeStruct(vectors.shape, vectors.dtype, layout),
+    )
     def select(_: Any, vectors: Any) -> Any:
         i32 = ir.IntegerType.get_signless(32)
         own = arith.andi(mosaic.thread_idx(), mosaic.c(0b11100, i32))  # Four lanes hold a vector.
         is_kept = arith.cmpi(arith.CmpIPredicate.eq, own, mosaic.c(4 * index, i32))
-        return _like(vectors, [arith.select(is_kept, word, mosaic.c(0, i32)) for word in _words(vectors, i32)])
+        return _like(
+            vectors,
+            [arith.select(is_kept, word, mosaic.c(0, i32)) for word in _words(vectors, i32)],
+        )
 
     return select(vectors)
 
@@ -89,10 +108,14 @@ def _like(array: Any, words: list[ir.Value]) -> Any:
     for index, pair in enumerate(itertools.batched(words, 2)):
         double = vector.from_elements(ir.VectorType.get((2,), pair[0].type), pair)
         registers.flat[index] = vector.bitcast(registers.flat[index].type, double)
-    return mosaic.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=array.is_signed)
+    return mosaic.FragmentedArray(
+        _registers=registers, _layout=array.layout, _is_signed=array.is_signed
+    )
 
 
 def _words(array: Any, word: ir.Type) -> list[ir.Value]:
     """A thread's part of `array`, whose registers are all 64 bits wide, as 32-bit values."""
-    doubles = [vector.bitcast(ir.VectorType.get((2,), word), register) for register in array.registers.flat]
+    doubles = [
+        vector.bitcast(ir.VectorType.get((2,), word), register) for register in array.registers.flat
+    ]
     return [vector.extract(double, [], [half]) for double in doubles for half in (0, 1)]

@@ -30,11 +30,20 @@ def _plane(words, first: tl.constexpr, width: tl.constexpr, index: tl.constexpr)
 
 
 @triton.jit
-def _term(words, factors, term: tl.constexpr, index: tl.constexpr, group: tl.constexpr, is_k_quant: tl.constexpr):
+def _term(
+    words,
+    factors,
+    term: tl.constexpr,
+    index: tl.constexpr,
+    group: tl.constexpr,
+    is_k_quant: tl.constexpr,
+):
     """The scale (term 0) or the offset (term 1) of slice `index`, in float32."""
     at: tl.constexpr = (term * 256 + index * 16) // group
     if is_k_quant:
-        value = factors[term].to(tl.float32) * (words[at // 4] << 24 - 8 * (at % 4) >> 24).to(tl.float32)
+        value = factors[term].to(tl.float32) * (words[at // 4] << 24 - 8 * (at % 4) >> 24).to(
+            tl.float32
+        )
     else:
         value = _halves(words[at // 2], tl.float16)[at % 2]
     return value
@@ -44,7 +53,10 @@ def _term(words, factors, term: tl.constexpr, index: tl.constexpr, group: tl.con
 def _halves(words, dtype: tl.constexpr):
     """The two 16-bit floats in each word, in float32."""
     if dtype == tl.bfloat16:
-        low, high = (words << 16).to(tl.float32, bitcast=True), (words & -0x10000).to(tl.float32, bitcast=True)
+        low, high = (
+            (words << 16).to(tl.float32, bitcast=True),
+            (words & -0x10000).to(tl.float32, bitcast=True),
+        )
     else:
         low = words.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
         high = (words >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
@@ -85,8 +97,14 @@ def quantized_matvec(
         own_slice = tile * 16 - first_slice
         tile = tl.minimum(tile, tiles - 1)
         words = _load(codes + (tile * bits * 16 + row) * 8 + pair, bits, 128)
-        term_words = _load(terms.to(tl.pointer_type(tl.int32)) + (tile * 16 + row) * row_words, row_words, 1)
-        own_factors = _load(factors + tile * term_count * 16 + row, term_count, 16) if is_k_quant else term_words
+        term_words = _load(
+            terms.to(tl.pointer_type(tl.int32)) + (tile * 16 + row) * row_words, row_words, 1
+        )
+        own_factors = (
+            _load(factors + tile * term_count * 16 + row, term_count, 16)
+            if is_k_quant
+            else term_words
+        )
         tl.debug_barrier()  # Without it the assembler puts each load off until it is needed, and they wait in turn.
         for index in tl.static_range(16):
             code = _plane(words, 0, 4, index)
@@ -101,10 +119,14 @@ def quantized_matvec(
                 even, odd = even + offset, odd + offset
 
             at = own_slice + index
-            is_own = (at >= 0) & (at < columns // 16)  # A tile may reach into the neighbouring strips.
+            is_own = (at >= 0) & (
+                at < columns // 16
+            )  # A tile may reach into the neighbouring strips.
             updated = ()
             for vector in tl.static_range(vectors):
-                x_even, x_odd = _halves(tl.load(x_words + vector * (columns // 2) + at * 8, is_own, other=0), dtype)
+                x_even, x_odd = _halves(
+                    tl.load(x_words + vector * (columns // 2) + at * 8, is_own, other=0), dtype
+                )
                 updated += (tl.fma(odd, x_odd, tl.fma(even, x_even, totals[vector])),)
             totals = updated
 
@@ -119,7 +141,9 @@ def _multiply(x: jax.Array, weight: QuantizedWeight) -> jax.Array:
 
     (rows, columns), (codes, terms, factors), kind = weight.shape, weight.tiles, KINDS[weight.kind]
     strips, span = triton.cdiv(rows, STRIP), window(columns)
-    warps = min(triton.next_power_of_2(span), 4 if strips > 600 else 8)  # Few strips need more warps to fill a card.
+    warps = min(
+        triton.next_power_of_2(span), 4 if strips > 600 else 8
+    )  # Few strips need more warps to fill a card.
     return jax_triton.triton_call(
         x,
         codes,

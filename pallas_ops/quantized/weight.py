@@ -66,17 +66,23 @@ class QuantizedWeight:
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def from_ggml(cls, data: np.ndarray | jax.Array | bytes, kind: str, shape: tuple[int, int]) -> "QuantizedWeight":
+    def from_ggml(
+        cls, data: np.ndarray | jax.Array | bytes, kind: str, shape: tuple[int, int]
+    ) -> "QuantizedWeight":
         """Repack a tensor's bytes, as they stand in a GGUF file, on the default device."""
         if kind not in KINDS:
             raise ValueError(f"{kind!r} is not one of the packed types: {', '.join(KINDS)}")
         layout, (rows, columns) = KINDS[kind], map(int, shape)
         if rows < 1 or columns < 1 or columns % layout.block_weights:
-            raise ValueError(f"a {kind} matrix needs columns in multiples of {layout.block_weights}, not {shape}")
+            raise ValueError(
+                f"a {kind} matrix needs columns in multiples of {layout.block_weights}, not {shape}"
+            )
         array = data if isinstance(data, np.ndarray | jax.Array) else np.frombuffer(data, np.uint8)
         size = layout.file_bytes((rows, columns))
         if array.dtype != np.uint8 or array.size != size:
-            raise ValueError(f"a {kind} matrix of {shape} is {size} uint8 values, not {array.size} of {array.dtype}")
+            raise ValueError(
+                f"a {kind} matrix of {shape} is {size} uint8 values, not {array.size} of {array.dtype}"
+            )
         return cls(_repack(array.reshape(rows, size // rows), layout), kind, (rows, columns))
 
     def to_ggml(self) -> np.ndarray:
@@ -101,7 +107,11 @@ class QuantizedWeight:
             factors = None if factors is None else factors[tiles, :, line][..., None]
             own = Tiles(codes[tiles, :, line][:, :, None], terms[tiles, line][:, None], factors)
             values = _values(own, KINDS[self.kind]).ravel()
-            return values if values.size == columns else lax.dynamic_slice_in_dim(values, slices * SLICE, columns)
+            return (
+                values
+                if values.size == columns
+                else lax.dynamic_slice_in_dim(values, slices * SLICE, columns)
+            )
 
         return jax.vmap(one)(in_range.ravel()).astype(dtype).reshape(*rows.shape, columns)
 
@@ -117,14 +127,23 @@ def is_packed(node: object) -> TypeGuard[QuantizedWeight]:
 
 @functools.partial(jax.jit, static_argnames="kind")
 def _repack(data: jax.Array, kind: Kind) -> Tiles:
-    blocks_in_row, blocks_in_tile = data.shape[1] // kind.block_bytes, TILE_COLUMNS // kind.block_weights
-    strips = jnp.pad(data, ((0, -len(data) % STRIP), (0, 0))).reshape(-1, STRIP, blocks_in_row, kind.block_bytes)
+    blocks_in_row, blocks_in_tile = (
+        data.shape[1] // kind.block_bytes,
+        TILE_COLUMNS // kind.block_weights,
+    )
+    strips = jnp.pad(data, ((0, -len(data) % STRIP), (0, 0))).reshape(
+        -1, STRIP, blocks_in_row, kind.block_bytes
+    )
     blocks = strips.swapaxes(1, 2).reshape(-1, STRIP, kind.block_bytes)
     count = max(cdiv(len(blocks), blocks_in_tile), strip_span(blocks_in_row * kind.block_weights))
     blocks = jnp.pad(blocks, ((0, count * blocks_in_tile - len(blocks)), (0, 0), (0, 0)))
     parts = kind.unpack(blocks.reshape(-1, kind.block_bytes))
 
-    slices = parts.codes.reshape(count, blocks_in_tile, STRIP, -1, SLICE).swapaxes(2, 3).astype(jnp.uint16)
+    slices = (
+        parts.codes.reshape(count, blocks_in_tile, STRIP, -1, SLICE)
+        .swapaxes(2, 3)
+        .astype(jnp.uint16)
+    )
     halves = []
     for shift, width in planes(kind):
         fields = ((slices >> shift) & ((1 << width) - 1)).reshape(count, width, -1, STRIP, SLICE)
@@ -139,7 +158,9 @@ def _repack(data: jax.Array, kind: Kind) -> Tiles:
 @jax.jit
 def _restore(weight: QuantizedWeight) -> jax.Array:
     kind, (_, terms, factors) = KINDS[weight.kind], weight.tiles
-    codes = _to_rows(_codes(weight.tiles, kind).astype(jnp.uint8), weight.shape).reshape(-1, kind.block_weights)
+    codes = _to_rows(_codes(weight.tiles, kind).astype(jnp.uint8), weight.shape).reshape(
+        -1, kind.block_weights
+    )
 
     def by_block(fields: jax.Array) -> jax.Array:
         """[tiles, blocks in a tile, rows, fields] to the file's order."""
@@ -149,7 +170,11 @@ def _restore(weight: QuantizedWeight) -> jax.Array:
         return ordered.reshape(-1, fields.shape[-1])[: len(codes)]
 
     if factors is None:
-        parts = Blocks(codes, by_block(terms.reshape(len(terms), STRIP, kind.terms, -1).transpose(0, 3, 1, 2)), None)
+        parts = Blocks(
+            codes,
+            by_block(terms.reshape(len(terms), STRIP, kind.terms, -1).transpose(0, 3, 1, 2)),
+            None,
+        )
     else:
         parts = Blocks(codes, by_block(factors.swapaxes(1, 2)[:, None]), by_block(terms[:, None]))
     return kind.pack(parts).reshape(weight.shape[0], -1)
@@ -170,12 +195,18 @@ def _codes(tiles: Tiles, kind: Kind) -> jax.Array:
         (halves[:, shift : shift + width] * _place_values(width)[::-1] >> 16 - width) << shift
         for shift, width in planes(kind)
     ]
-    return functools.reduce(jnp.add, (part.reshape(len(part), -1, *part.shape[3:]) for part in parts))
+    return functools.reduce(
+        jnp.add, (part.reshape(len(part), -1, *part.shape[3:]) for part in parts)
+    )
 
 
 def _values(tiles: Tiles, kind: Kind) -> jax.Array:
     """Float32, shaped like `_codes`."""
-    terms = tiles.terms.reshape(*tiles.terms.shape[:2], kind.terms, -1).transpose(0, 2, 3, 1).astype(jnp.float32)
+    terms = (
+        tiles.terms.reshape(*tiles.terms.shape[:2], kind.terms, -1)
+        .transpose(0, 2, 3, 1)
+        .astype(jnp.float32)
+    )
     if tiles.factors is not None:
         terms *= tiles.factors[:, :, None].astype(jnp.float32)
     terms = jnp.repeat(terms, kind.group // SLICE, axis=2)[..., None]
@@ -186,5 +217,7 @@ def _values(tiles: Tiles, kind: Kind) -> jax.Array:
 def _to_rows(slices: jax.Array, shape: tuple[int, int]) -> jax.Array:
     rows, columns = shape
     strips, per_strip = cdiv(rows, STRIP), columns // SLICE
-    ordered = slices.reshape(-1, STRIP, SLICE)[: strips * per_strip].reshape(strips, per_strip, STRIP, SLICE)
+    ordered = slices.reshape(-1, STRIP, SLICE)[: strips * per_strip].reshape(
+        strips, per_strip, STRIP, SLICE
+    )
     return ordered.swapaxes(1, 2).reshape(-1, columns)[:rows]

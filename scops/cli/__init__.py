@@ -65,7 +65,9 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):  # JAX has no narrower type for it.
             raise
-        _fail(f"out of device memory; quantize the model, or use smaller batches or fewer tokens\n{error}")
+        _fail(
+            f"out of device memory; quantize the model, or use smaller batches or fewer tokens\n{error}"
+        )
 
 
 def _fail(message: str) -> NoReturn:

@@ -11,10 +11,15 @@ from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, lo
 
 def evaluate(
     model: Model,
-    file: Annotated[str, Argument(metavar="FILE", help="Text, or conversations in any form that training reads.")],
+    file: Annotated[
+        str,
+        Argument(metavar="FILE", help="Text, or conversations in any form that training reads."),
+    ],
     seq_len: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Tokens in a window: 2048, or the model's context if less."),
+        Option(
+            min=1, metavar="N", help="Tokens in a window: 2048, or the model's context if less."
+        ),
     ] = None,
     dtype: Dtype = "auto",
     adapter: Adapter = None,
@@ -31,14 +36,25 @@ def evaluate(
     from scops.data import open_evaluation
     from scops.generation.evaluation import window_length
 
-    dataset = open_evaluation(file, tokenizer_of(loaded), seq_len=window_length(seq_len, transformer))
+    dataset = open_evaluation(
+        file, tokenizer_of(loaded), seq_len=window_length(seq_len, transformer)
+    )
     console = Console(stderr=True)
     batches = track(
-        dataset.batches(1), "Scoring", dataset.rows, console=console, transient=True, disable=not console.is_terminal
+        dataset.batches(1),
+        "Scoring",
+        dataset.rows,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
     )
     score = generation.evaluate(transformer, loaded.variables, batches)
     if as_json:
-        perplexity = score.perplexity if math.isfinite(score.perplexity) else None  # JSON has no infinity.
+        perplexity = (
+            score.perplexity if math.isfinite(score.perplexity) else None
+        )  # JSON has no infinity.
         print(json.dumps({"tokens": score.tokens, "nll": score.nll, "perplexity": perplexity}))
     else:
-        print(f"perplexity {score.perplexity:.4f}, NLL {score.nll:.6f} nats, over {score.tokens:,} tokens")
+        print(
+            f"perplexity {score.perplexity:.4f}, NLL {score.nll:.6f} nats, over {score.tokens:,} tokens"
+        )

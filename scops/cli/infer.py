@@ -17,20 +17,41 @@ logger = logging.getLogger(__name__)
 def infer(
     model: Model,
     prompt: Annotated[str | None, Option(metavar="TEXT", help="Continue this text.")] = None,
-    chat: Annotated[str | None, Option(metavar="TEXT", help="Answer this, through the chat template.")] = None,
-    system: Annotated[str | None, Option(metavar="TEXT", help="The system message of a chat.")] = None,
+    chat: Annotated[
+        str | None, Option(metavar="TEXT", help="Answer this, through the chat template.")
+    ] = None,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="The system message of a chat.")
+    ] = None,
     prompts: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Many prompts: one on each line, or JSON rows with prompt or messages."),
+        Option(
+            metavar="FILE",
+            help="Many prompts: one on each line, or JSON rows with prompt or messages.",
+        ),
     ] = None,
-    max_tokens: Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")] = 512,
+    max_tokens: Annotated[
+        int, Option(min=1, metavar="N", help="The most tokens to generate.")
+    ] = 512,
     temperature: Annotated[float, Option(metavar="T", help="0 is greedy.")] = 0.7,
-    top_k: Annotated[int, Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
-    top_p: Annotated[float, Option(metavar="P", help="Keep the likeliest tokens that add up to P.")] = 1.0,
-    min_p: Annotated[float, Option(metavar="P", help="Keep tokens at least P times as likely as the best.")] = 0.0,
-    seed: Annotated[int | None, Option(metavar="N", help="Repeat a sample. Random if left out.")] = None,
-    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
-    batch_size: Annotated[int, Option(min=1, metavar="N", help="How many of --prompts run at once.")] = 8,
+    top_k: Annotated[
+        int, Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")
+    ] = 0,
+    top_p: Annotated[
+        float, Option(metavar="P", help="Keep the likeliest tokens that add up to P.")
+    ] = 1.0,
+    min_p: Annotated[
+        float, Option(metavar="P", help="Keep tokens at least P times as likely as the best.")
+    ] = 0.0,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Repeat a sample. Random if left out.")
+    ] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")
+    ] = None,
+    batch_size: Annotated[
+        int, Option(min=1, metavar="N", help="How many of --prompts run at once.")
+    ] = 8,
     dtype: Dtype = "auto",
     adapter: Adapter = None,
     quantize: Quantize = None,
@@ -44,10 +65,14 @@ def infer(
     from scops.cli.session import Session
     from scops.generation import Engine, Sampling
 
-    sampling = Sampling(temperature, top_k, top_p, min_p, secrets.randbits(31) if seed is None else seed)
+    sampling = Sampling(
+        temperature, top_k, top_p, min_p, secrets.randbits(31) if seed is None else seed
+    )
     sources = _sources(prompt, chat, prompts)
     if system is not None and any(isinstance(source, str) for source in sources.values()):
-        raise UserError("--system needs a conversation: use --chat, or give each row of --prompts messages")
+        raise UserError(
+            "--system needs a conversation: use --chat, or give each row of --prompts messages"
+        )
 
     loaded, transformer = load(model, dtype, adapter, quantize, kernels)
     tokenizer = tokenizer_of(loaded)
@@ -70,11 +95,20 @@ def _sources(prompt: str | None, chat: str | None, file: Path | None) -> dict[st
     if chat is not None:
         return {"--chat": [{"role": "user", "content": chat}]}
     if file is not None:
-        if {".csv", ".tsv"} & {suffix.lower() for suffix in file.suffixes}:  # Training reads tables, so users try.
-            logger.warning("%s is not read as a table: each whole line is a prompt, a header too. Use JSON rows.", file)
+        if {".csv", ".tsv"} & {
+            suffix.lower() for suffix in file.suffixes
+        }:  # Training reads tables, so users try.
+            logger.warning(
+                "%s is not read as a table: each whole line is a prompt, a header too. Use JSON rows.",
+                file,
+            )
         return read_prompts(file)
     if sys.stdin and sys.stdin.isatty():  # It is None when closed.
         return {}
-    if not sys.stdin or not (piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")):
-        raise UserError("there is no prompt: give --prompt, --chat or --prompts, or pipe in some text")
+    if not sys.stdin or not (
+        piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    ):
+        raise UserError(
+            "there is no prompt: give --prompt, --chat or --prompts, or pipe in some text"
+        )
     return {"standard input": piped}

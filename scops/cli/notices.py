@@ -55,7 +55,9 @@ def notices_on_stderr() -> Iterator[None]:
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
-        logger.propagate = False  # A library may give the root a handler, which would say everything twice.
+        logger.propagate = (
+            False  # A library may give the root a handler, which would say everything twice.
+        )
     try:
         yield
     finally:

@@ -26,17 +26,26 @@ def not_empty(param: CallbackParam, value: str | None) -> str | None:
 
 Model = Annotated[
     str,
-    Argument(metavar="MODEL", help="A run folder, a Hugging Face folder, a hub id, a GGUF file or HUB-ID:FILE.gguf."),
+    Argument(
+        metavar="MODEL",
+        help="A run folder, a Hugging Face folder, a hub id, a GGUF file or HUB-ID:FILE.gguf.",
+    ),
 ]
 Dtype = Annotated[str, Option(metavar="NAME", help="auto, float32, bfloat16 or float16.")]
 Adapter = Annotated[
     str | None,
-    Option(metavar="PATH", callback=not_empty, help="A LoRA adapter: a run, a PEFT folder, a hub id or a GGUF file."),
+    Option(
+        metavar="PATH",
+        callback=not_empty,
+        help="A LoRA adapter: a run, a PEFT folder, a hub id or a GGUF file.",
+    ),
 ]
 Quantize = Annotated[
     str | None,
     Option(
-        metavar="TYPE", callback=not_empty, help="Quantize a dense model as it loads: q4_k_m, q5_k_m, q6_k or q8_0."
+        metavar="TYPE",
+        callback=not_empty,
+        help="Quantize a dense model as it loads: q4_k_m, q5_k_m, q6_k or q8_0.",
     ),
 ]
 Kernels = Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(KERNELS)}.")]
@@ -52,7 +61,9 @@ def prepare(dtype: str, kernels: str, kernels_option: str = "--kernels") -> "np.
     from scops.formats import resolve_dtype
 
     compute_dtype = resolve_dtype(dtype)
-    if kernels in ("pallas", "triton") and (obstacle := device_obstacle(kernels) or dtype_obstacle(compute_dtype)):
+    if kernels in ("pallas", "triton") and (
+        obstacle := device_obstacle(kernels) or dtype_obstacle(compute_dtype)
+    ):
         raise UserError(f"{kernels_option} {kernels} {obstacle}")
     return compute_dtype
 

@@ -21,15 +21,28 @@ OPS_SHOWN = 24
 
 def profile(
     target: Annotated[
-        str, Argument(metavar="CONFIG|MODEL", help="A config or recipe for a training step; a model for a decode step.")
+        str,
+        Argument(
+            metavar="CONFIG|MODEL",
+            help="A config or recipe for a training step; a model for a decode step.",
+        ),
     ],
-    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")] = None,
-    out: Annotated[Path, Option(metavar="FOLDER", help="Where to save the trace.")] = Path("profiles"),
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="FOLDER", help="Where to save the trace.")] = Path(
+        "profiles"
+    ),
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Sequences to decode at once.")] = 1,
     context: Annotated[
-        int | None, Option(min=1, metavar="N", help=f"Tokens already in the cache: {DEFAULT_CONTEXT} if they fit.")
+        int | None,
+        Option(
+            min=1, metavar="N", help=f"Tokens already in the cache: {DEFAULT_CONTEXT} if they fit."
+        ),
     ] = None,
-    temperature: Annotated[float, Option(metavar="T", help="0 decodes greedily; more runs the sampler.")] = 0.0,
+    temperature: Annotated[
+        float, Option(metavar="T", help="0 decodes greedily; more runs the sampler.")
+    ] = 0.0,
     dtype: Dtype = "auto",
     adapter: Adapter = None,
     quantize: Quantize = None,
@@ -44,15 +57,26 @@ def profile(
     from scops.inspection.workloads import decode_step, training_step
 
     def training() -> "Workload":
-        if (batch_size, dtype, kernels) != (1, "auto", "auto") or any((context, temperature, adapter, quantize)):
-            raise UserError("those options are for a MODEL; change a config with KEY=VALUE, as in model.kernels=xla")
+        if (batch_size, dtype, kernels) != (1, "auto", "auto") or any(
+            (context, temperature, adapter, quantize)
+        ):
+            raise UserError(
+                "those options are for a MODEL; change a config with KEY=VALUE, as in model.kernels=xla"
+            )
         return training_step(load_config(target, overrides or ()))
 
     def decoding() -> "Workload":
         if overrides:
-            raise UserError(f"{target} is neither a config file nor a recipe, so it cannot take {overrides[0]}")
-        sampling, (loaded, transformer) = Sampling(temperature), load(target, dtype, adapter, quantize, kernels)
-        engine = Engine(transformer, loaded.variables, loaded.tokenizer.vocab_size if loaded.tokenizer else None)
+            raise UserError(
+                f"{target} is neither a config file nor a recipe, so it cannot take {overrides[0]}"
+            )
+        sampling, (loaded, transformer) = (
+            Sampling(temperature),
+            load(target, dtype, adapter, quantize, kernels),
+        )
+        engine = Engine(
+            transformer, loaded.variables, loaded.tokenizer.vocab_size if loaded.tokenizer else None
+        )
         filled = context or min(DEFAULT_CONTEXT, loaded.config.max_length // 2)
         return decode_step(engine, sampling, rows=batch_size, context=filled)
 
@@ -66,12 +90,19 @@ def _is_config(target: str) -> bool:
     if (path := Path(target).expanduser()).is_file():
         with path.open("rb") as file:
             return file.read(4) != b"GGUF"
-    return not path.exists() and (target.lower() in recipe_names() or path.suffix in (".yaml", ".yml"))
+    return not path.exists() and (
+        target.lower() in recipe_names() or path.suffix in (".yaml", ".yml")
+    )
 
 
 def _as_json(result: "Profile") -> str:
-    tables = {"layers": [row._asdict() for row in result.layers], "ops": [row._asdict() for row in result.ops]}
-    return json.dumps(result._asdict() | tables | {"limits": result.limits._asdict(), "trace": str(result.trace)})
+    tables = {
+        "layers": [row._asdict() for row in result.layers],
+        "ops": [row._asdict() for row in result.ops],
+    }
+    return json.dumps(
+        result._asdict() | tables | {"limits": result.limits._asdict(), "trace": str(result.trace)}
+    )
 
 
 def _as_text(result: "Profile") -> str:

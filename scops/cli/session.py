@@ -39,7 +39,12 @@ class Session:
             return
         for batch in itertools.batched(prompts, batch_size):
             for prompt, completion in zip(batch, self._complete(batch), strict=True):
-                print(_json(completion) if self.as_json else self._lead(prompt) + completion.text + "\n", flush=True)
+                print(
+                    _json(completion)
+                    if self.as_json
+                    else self._lead(prompt) + completion.text + "\n",
+                    flush=True,
+                )
 
     def converse(self) -> None:
         with contextlib.suppress(ImportError):
@@ -93,7 +98,9 @@ class Session:
             nonlocal has_begun
             if not has_begun:
                 until_the_end.enter_context(kernel_notices_held())
-                until_the_end.callback(print, flush=True)  # However the reply ends, its line does first.
+                until_the_end.callback(
+                    print, flush=True
+                )  # However the reply ends, its line does first.
                 piece, has_begun = self._lead(prompt) + piece, True
             print(piece, end="", flush=True)
 
@@ -102,12 +109,20 @@ class Session:
         logger.info("%s", self._summary(completion))
         return completion
 
-    def _complete(self, prompts: Sequence[Prompt], show: Callable[[str], None] = lambda _: None) -> list[Completion]:
+    def _complete(
+        self, prompts: Sequence[Prompt], show: Callable[[str], None] = lambda _: None
+    ) -> list[Completion]:
         sampling = self.sampling
         # Each prompt has a seed of its own, however the batches fall.
         self.sampling = dataclasses.replace(sampling, seed=sampling.seed + len(prompts))
         return complete(
-            self.engine, self.tokenizer, prompts, sampling, max_tokens=self.max_tokens, stops=self.stops, on_text=show
+            self.engine,
+            self.tokenizer,
+            prompts,
+            sampling,
+            max_tokens=self.max_tokens,
+            stops=self.stops,
+            on_text=show,
         )
 
     def _lead(self, prompt: Prompt) -> str:
@@ -117,11 +132,18 @@ class Session:
         return f"\033[2m{self.tokenizer.decode(prompt.ids[self.tokenizer.adds_bos :])}\033[0m"
 
     def _summary(self, completion: Completion) -> str:
-        parts = [f"{len(completion.ids)} tokens", f"the first after {completion.first_token_seconds:.2f} s"]
+        parts = [
+            f"{len(completion.ids)} tokens",
+            f"the first after {completion.first_token_seconds:.2f} s",
+        ]
         if completion.tokens_per_second:
             parts.append(f"then {completion.tokens_per_second:,.1f} tokens/s")
         if completion.finish_reason == "length":
-            parts.append("cut off by --max-tokens" if len(completion.ids) == self.max_tokens else "the context is full")
+            parts.append(
+                "cut off by --max-tokens"
+                if len(completion.ids) == self.max_tokens
+                else "the context is full"
+            )
         return f"[{', '.join(parts)}]"
 
 
@@ -136,7 +158,9 @@ def _ask() -> str | None:
             return input("\n> ")
         print("\n> ", end="", file=sys.stderr, flush=True)
         return input()
-    except KeyboardInterrupt:  # As in a shell: one that comes just after a reply must not cost the conversation.
+    except (
+        KeyboardInterrupt
+    ):  # As in a shell: one that comes just after a reply must not cost the conversation.
         return ""
     except EOFError:
         print(file=sys.stderr)

@@ -8,12 +8,19 @@ from scops.runtime import configure_jax
 
 
 def train(
-    config: Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a recipe, such as tiny.")],
+    config: Annotated[
+        str, Argument(metavar="CONFIG", help="A YAML file, or the name of a recipe, such as tiny.")
+    ],
     overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as train.steps=2000.")
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as train.steps=2000."),
     ] = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Show an example, the data's counts and the memory needed; train nothing.")
+        bool,
+        Option(
+            "--dry-run",
+            help="Show an example, the data's counts and the memory needed; train nothing.",
+        ),
     ] = False,
 ) -> None:
     """Pretrain or fine-tune a model. The same command again resumes the run."""

@@ -29,7 +29,15 @@ _COMMAND_LINE = "the command line"
 _NULL = "tag:yaml.org,2002:null"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_VERBATIM = {"out", "model.source", "model.tokenizer", "data.train", "data.valid", "data.cache", "train.sample_prompts"}
+_VERBATIM = {
+    "out",
+    "model.source",
+    "model.tokenizer",
+    "data.train",
+    "data.valid",
+    "data.cache",
+    "train.sample_prompts",
+}
 _REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -44,7 +52,9 @@ def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Conf
     except SettingError as error:
         place = reader.places.get(error.key, path)
         # When two settings clash, an override is the likelier mistake.
-        if any(reader.places.get(key) == _COMMAND_LINE for key in re.findall(r"\w+\.\w+", str(error))):
+        if any(
+            reader.places.get(key) == _COMMAND_LINE for key in re.findall(r"\w+\.\w+", str(error))
+        ):
             place = _COMMAND_LINE
         raise UserError(f"{place}: {error}") from None
 
@@ -67,9 +77,13 @@ def _find(name_or_path: str | Path) -> Path:
     path = Path(name_or_path).expanduser()
     if path.exists() and not path.is_dir():
         return path
-    if (name := str(name_or_path).lower().removeprefix("configs/").removesuffix(".yaml")) in recipe_names():
+    if (
+        name := str(name_or_path).lower().removeprefix("configs/").removesuffix(".yaml")
+    ) in recipe_names():
         return _recipe_folder() / f"{name}.yaml"
-    raise UserError(f"{name_or_path} is neither a config file nor a recipe ({', '.join(recipe_names())})")
+    raise UserError(
+        f"{name_or_path} is neither a config file nor a recipe ({', '.join(recipe_names())})"
+    )
 
 
 def _read_text(path: Path) -> str:
@@ -80,7 +94,9 @@ def _read_text(path: Path) -> str:
         raise UserError(f"{path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise UserError(f"{path}: a config file may hold at most {MAX_BYTES // 1024} KiB")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = (
+        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
     # YAML takes neither tabs nor no-break spaces for spaces, but editors and web pages put them there.
     text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace")).replace("\xa0", " ")
     first_indent = re.search(r"^( {1,8})\w", text, re.MULTILINE)
@@ -94,7 +110,9 @@ def _parse(text: str, origin: str) -> Node:
         def compose_node(self, parent: Node | None, index: int) -> Node | None:
             self.depth += 1
             if self.depth > MAX_DEPTH:
-                raise UserError(f"{origin}:{self.line + 1}: values may nest at most {MAX_DEPTH} deep")
+                raise UserError(
+                    f"{origin}:{self.line + 1}: values may nest at most {MAX_DEPTH} deep"
+                )
             node = super().compose_node(parent, index)
             self.depth -= 1
             return node
@@ -104,10 +122,14 @@ def _parse(text: str, origin: str) -> Node:
         loader.name = origin
         return loader.get_single_node() or MappingNode("", [])
     except yaml.MarkedYAMLError as error:
-        raise UserError(f"{_place(error.problem_mark)}: this is not valid YAML: {error.problem}") from None
+        raise UserError(
+            f"{_place(error.problem_mark)}: this is not valid YAML: {error.problem}"
+        ) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise UserError(f"{origin}:{line}: a config cannot hold the character U+{error.character:04X}") from None
+        raise UserError(
+            f"{origin}:{line}: a config cannot hold the character U+{error.character:04X}"
+        ) from None
 
 
 def _parse_override(override: str) -> Node:
@@ -119,7 +141,9 @@ def _parse_override(override: str) -> Node:
     try:
         return _nest(key, _parse(text, _COMMAND_LINE))
     except UserError as error:
-        raise UserError(f'{error}, in {key}. Text with punctuation needs quotes, as in ["Why?"]') from None
+        raise UserError(
+            f'{error}, in {key}. Text with punctuation needs quotes, as in ["Why?"]'
+        ) from None
 
 
 def _scalar(text: str, origin: str) -> Node:
@@ -146,12 +170,16 @@ class _Reader:
         prefix, values = key and f"{key}.", {}
         for name in sorted(given.keys() - hints):
             close = difflib.get_close_matches(name, hints, 1)
-            advice = f"did you mean {prefix}{close[0]}?" if close else f"these are: {', '.join(hints)}"
+            advice = (
+                f"did you mean {prefix}{close[0]}?" if close else f"these are: {', '.join(hints)}"
+            )
             raise SettingError(prefix + name, f"is not a setting; {advice}")
         for field in dataclasses.fields(kind):
             is_required = field.default is field.default_factory is dataclasses.MISSING
             if field.name in given or (is_required and dataclasses.is_dataclass(hints[field.name])):
-                values[field.name] = self._value(hints[field.name], given.get(field.name, []), prefix + field.name)
+                values[field.name] = self._value(
+                    hints[field.name], given.get(field.name, []), prefix + field.name
+                )
             elif is_required:
                 raise SettingError(prefix + field.name, "is required")
         try:
@@ -164,7 +192,9 @@ class _Reader:
         is_section = dataclasses.is_dataclass(kinds[0])
         if types.NoneType in kinds and layers[-1].tag == _NULL:
             if is_section and not layers[-1].value:
-                raise SettingError(key, "is empty; write {} for its defaults, or null to leave it out")
+                raise SettingError(
+                    key, "is empty; write {} for its defaults, or null to leave it out"
+                )
             return None
         if is_section:
             return self.section(kinds[0], layers, key)
@@ -174,11 +204,15 @@ class _Reader:
         node = layers[-1]
         if key == "lora.targets":
             names = node.value if isinstance(node, SequenceNode) else [node]
-            targets = [name for each in names for name in re.findall(r"[^,\s]+", _convert(str, each, key))]
+            targets = [
+                name for each in names for name in re.findall(r"[^,\s]+", _convert(str, each, key))
+            ]
             return LORA_TARGETS if targets == ["all"] else tuple(targets)
         for kind in kinds:
             if (container := typing.get_origin(kind)) and isinstance(node, SequenceNode):
-                return container(_convert(typing.get_args(kind)[0], item, key) for item in node.value)
+                return container(
+                    _convert(typing.get_args(kind)[0], item, key) for item in node.value
+                )
         return _convert(kinds[0], node, key)
 
     def _children(self, layers: list[Node], key: str) -> dict[str, list[Node]]:
@@ -195,8 +229,12 @@ class _Reader:
         return children
 
     def _entries(self, layer: Node, key: str) -> Iterator[tuple[str, Node]]:
-        if not isinstance(layer, MappingNode) or not all(isinstance(name, ScalarNode) for name, _ in layer.value):
-            raise UserError(f"{_place(layer.start_mark)}: {key or 'a config'} must be made of `key: value` lines")
+        if not isinstance(layer, MappingNode) or not all(
+            isinstance(name, ScalarNode) for name, _ in layer.value
+        ):
+            raise UserError(
+                f"{_place(layer.start_mark)}: {key or 'a config'} must be made of `key: value` lines"
+            )
         seen = set()
         for written, node in layer.value:
             dotted = written.value.strip().lower().replace("-", "_")
@@ -211,7 +249,10 @@ class _Reader:
 def _convert(kind: Any, node: Node, key: str) -> Any:
     wanted = _WANTED.get(kind, "a list")
     if not isinstance(node, ScalarNode):
-        raise SettingError(key, f"must be {wanted}, not a {'list' if isinstance(node, SequenceNode) else 'section'}")
+        raise SettingError(
+            key,
+            f"must be {wanted}, not a {'list' if isinstance(node, SequenceNode) else 'section'}",
+        )
     if node.tag == _NULL:
         raise SettingError(key, f"must be {wanted}, but has no value")
     if "\ufffd" in node.value:  # In a comment, another encoding does no harm.

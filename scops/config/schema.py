@@ -26,11 +26,15 @@ class _Checks:
 
     def require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
-            raise SettingError(self.prefix + name, f"must be {wanted}, not {getattr(self.section, name)!r}")
+            raise SettingError(
+                self.prefix + name, f"must be {wanted}, not {getattr(self.section, name)!r}"
+            )
 
     def positive(self, *names: str) -> None:
         for name in names:
-            self.require(name, (value := getattr(self.section, name)) is None or value > 0, "more than 0")
+            self.require(
+                name, (value := getattr(self.section, name)) is None or value > 0, "more than 0"
+            )
 
     def not_negative(self, *names: str) -> None:
         for name in names:
@@ -72,13 +76,29 @@ class ModelSection:
         check.one_of("kernels", "auto", "pallas", "triton", "xla")
         if self.source is not None:
             for name in self._shape:
-                raise SettingError(f"model.{name}", "cannot be set together with model.source, which fixes the shape")
+                raise SettingError(
+                    f"model.{name}",
+                    "cannot be set together with model.source, which fixes the shape",
+                )
             return
         if missing := [name for name in ("width", "layers", "heads") if name not in self._shape]:
-            raise SettingError("model", f"needs a source to start from, or a new model's {', '.join(missing)}")
+            raise SettingError(
+                "model", f"needs a source to start from, or a new model's {', '.join(missing)}"
+            )
         if self.vocab_size is None and self.tokenizer is None:
-            raise SettingError("model", "needs a tokenizer, or a vocab_size for the one that will be trained")
-        check.positive("vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width", "max_length")
+            raise SettingError(
+                "model", "needs a tokenizer, or a vocab_size for the one that will be trained"
+            )
+        check.positive(
+            "vocab_size",
+            "width",
+            "layers",
+            "heads",
+            "kv_heads",
+            "head_dim",
+            "ffn_width",
+            "max_length",
+        )
         self.new_model(vocab_size=1, max_length=1)
 
     def new_model(self, *, vocab_size: int, max_length: int) -> ModelConfig:
@@ -86,8 +106,14 @@ class ModelSection:
         shape: dict[str, Any] = {"vocab_size": vocab_size, "max_length": max_length} | self._shape
         width, heads = shape["width"], shape["heads"]
         if self.head_dim is None and width % heads:
-            raise SettingError("model.width", f"({width}) must be a multiple of model.heads ({heads})")
-        usual = {"kv_heads": heads, "head_dim": width // heads, "ffn_width": -(-8 * width // (3 * 256)) * 256}
+            raise SettingError(
+                "model.width", f"({width}) must be a multiple of model.heads ({heads})"
+            )
+        usual = {
+            "kv_heads": heads,
+            "head_dim": width // heads,
+            "ffn_width": -(-8 * width // (3 * 256)) * 256,
+        }
         try:
             return ModelConfig(**usual | shape)
         except ValueError as error:
@@ -132,14 +158,26 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "train.")
-        check.positive("steps", "epochs", "batch_size", "accumulation", "log_every", "valid_every", "sample_tokens")
+        check.positive(
+            "steps",
+            "epochs",
+            "batch_size",
+            "accumulation",
+            "log_every",
+            "valid_every",
+            "sample_tokens",
+        )
         check.not_negative("valid_batches")
-        check.one_of("dtype", "auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "fp32", "fp16")
+        check.one_of(
+            "dtype", "auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "fp32", "fp16"
+        )
         check.one_of("remat", "auto", *REMAT_LEVELS)
         divides = self.batch_size % self.accumulation == 0
         check.require("accumulation", divides, f"a divisor of train.batch_size ({self.batch_size})")
         if self.steps is not None and self.epochs is not None:
-            raise SettingError("train.epochs", "and train.steps both set the run's length; keep one")
+            raise SettingError(
+                "train.epochs", "and train.steps both set the run's length; keep one"
+            )
 
 
 @dataclass(frozen=True)
@@ -183,7 +221,9 @@ class MeshConfig:
 
     def __post_init__(self) -> None:
         for name in ("data", "fsdp"):
-            _Checks(self, "mesh.").require(name, (size := getattr(self, name)) > 0 or size == -1, "-1 or more than 0")
+            _Checks(self, "mesh.").require(
+                name, (size := getattr(self, name)) > 0 or size == -1, "-1 or more than 0"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,4 +245,6 @@ class Config:
         if self.lora is not None and self.model.source is None:
             raise SettingError("lora", "needs a model.source to adapt")
         if self.lora is None and self.model.quantize is not None:
-            raise SettingError("model.quantize", "freezes the weights, so it needs a lora section to train")
+            raise SettingError(
+                "model.quantize", "freezes the weights, so it needs a lora section to train"
+            )

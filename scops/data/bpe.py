@@ -27,20 +27,29 @@ SAMPLE_CHARACTERS = 64 << 20  # The trainer's memory grows with the distinct wor
 def train_tokenizer(config: DataConfig, vocab_size: int) -> Tokenizer:
     """A byte-level BPE of `data.train`, with ChatML. A small corpus may not fill the vocabulary."""
     if vocab_size < SMALLEST_VOCABULARY:
-        raise UserError(f"model.vocab_size must be at least {SMALLEST_VOCABULARY}, for the bytes and special tokens.")
+        raise UserError(
+            f"model.vocab_size must be at least {SMALLEST_VOCABULARY}, for the bytes and special tokens."
+        )
     root, shapes = cache_root(config.cache), RowShapes(config.fields)
     files = find_files(config.train, root)
 
     def build(folder: Path) -> None:
         sample = _even_sample(_texts(read(files, shapes, "Reading")))
-        log.info("Training a tokenizer of %d tokens on %.1f MB of text.", vocab_size, sum(map(len, sample)) / 1e6)
+        log.info(
+            "Training a tokenizer of %d tokens on %.1f MB of text.",
+            vocab_size,
+            sum(map(len, sample)) / 1e6,
+        )
         backend = tokenizers.Tokenizer(models.BPE())
         # GPT-2's way of splitting, which llama.cpp knows by name.
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = trainers.BpeTrainer(
-            vocab_size=vocab_size, special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
+            vocab_size=vocab_size,
+            special_tokens=SPECIAL_TOKENS,
+            initial_alphabet=alphabet,
+            show_progress=False,
         )
         backend.train_from_iterator(sample, trainer)
         Tokenizer(backend, CHATML, eos_id=backend.token_to_id(END_OF_TEXT)).save(folder)
@@ -51,7 +60,9 @@ def train_tokenizer(config: DataConfig, vocab_size: int) -> Tokenizer:
 def _texts(items: Iterable[Item]) -> Iterator[str]:
     for _, value in items:
         if isinstance(value, Conversation):
-            yield "\n".join(f"{message['role']}\n{message['content']}" for message in value.messages)
+            yield "\n".join(
+                f"{message['role']}\n{message['content']}" for message in value.messages
+            )
         else:
             yield value.text
 

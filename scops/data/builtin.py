@@ -12,7 +12,15 @@ from scops.data.cache import cached, key_of
 from scops.errors import UserError
 
 PREFIX = "builtin:"
-NOT_THE_LIBRARY = {"test", "tests", "idlelib", "site-packages", "dist-packages", "encodings", "pydoc_data"}
+NOT_THE_LIBRARY = {
+    "test",
+    "tests",
+    "idlelib",
+    "site-packages",
+    "dist-packages",
+    "encodings",
+    "pydoc_data",
+}
 SHORTEST_DOCSTRING = 80  # characters; shorter ones are labels rather than prose
 
 
@@ -31,7 +39,9 @@ def locate(name: str, cache: Path) -> Path:
 
     def gather(folder: Path) -> None:
         documents = dict.fromkeys([*topics.values(), *map(corpora[name], _modules())])
-        (folder / file_name).write_text("".join(json.dumps({"text": text}) + "\n" for text in documents if text))
+        (folder / file_name).write_text(
+            "".join(json.dumps({"text": text}) + "\n" for text in documents if text)
+        )
 
     return cached(cache / key_of("corpus", name, sys.version, sys.base_prefix), gather) / file_name
 
@@ -41,7 +51,9 @@ def _modules() -> Iterator[Path]:
     for entry in sorted(library.iterdir()):
         if entry.name not in NOT_THE_LIBRARY:
             for path in sorted(entry.rglob("*.py")) if entry.is_dir() else [entry]:
-                if path.suffix == ".py" and NOT_THE_LIBRARY.isdisjoint(path.relative_to(library).parts):
+                if path.suffix == ".py" and NOT_THE_LIBRARY.isdisjoint(
+                    path.relative_to(library).parts
+                ):
                     yield path
 
 
@@ -57,4 +69,6 @@ def _docstrings(module: Path) -> str:
             if isinstance(child, ast.ClassDef | ast.FunctionDef):
                 yield from within(child)
 
-    return "\n\n".join(text for text in within(ast.parse(_source(module))) if len(text) >= SHORTEST_DOCSTRING)
+    return "\n\n".join(
+        text for text in within(ast.parse(_source(module))) if len(text) >= SHORTEST_DOCSTRING
+    )

@@ -30,7 +30,11 @@ def key_of(kind: str, *ingredients: object) -> str:
 
 
 def cached_from(
-    files: Sequence[DataFile], root: Path, kind: str, settings: object, build: Callable[[Path], None]
+    files: Sequence[DataFile],
+    root: Path,
+    kind: str,
+    settings: object,
+    build: Callable[[Path], None],
 ) -> Path:
     """`cached`, keyed by the files' content: sizes and times survive an edit too easily."""
 
@@ -41,7 +45,9 @@ def cached_from(
         build(folder)
         for file, then, now in zip(files, before, stamps(), strict=True):
             if then != now:
-                raise UserError(f"{file.path} changed while it was being read. Run again once it is complete.")
+                raise UserError(
+                    f"{file.path} changed while it was being read. Run again once it is complete."
+                )
 
     before = stamps()
     with ThreadPoolExecutor() as pool:
@@ -70,7 +76,9 @@ def cached(folder: Path, build: Callable[[Path], None]) -> Path:
             lock.release()
     except OSError as error:
         reason = error.strerror or error
-        raise UserError(f"Cannot write the data cache in {folder.parent}: {reason}. data.cache moves it.") from error
+        raise UserError(
+            f"Cannot write the data cache in {folder.parent}: {reason}. data.cache moves it."
+        ) from error
     return folder
 
 
@@ -82,7 +90,9 @@ def _rebuild(folder: Path, partial: Path, build: Callable[[Path], None]) -> None
     partial.mkdir()
     build(partial)
     (partial / MANIFEST).write_text(json.dumps(_checksums(partial)))
-    for path in partial.iterdir():  # On the disk before the rename, or a power cut could leave a whole-looking folder.
+    for path in (
+        partial.iterdir()
+    ):  # On the disk before the rename, or a power cut could leave a whole-looking folder.
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     partial.rename(folder)
@@ -96,4 +106,6 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    return {path.name: DataFile(path).digest() for path in folder.glob("[!.]*") if path.name != MANIFEST}
+    return {
+        path.name: DataFile(path).digest() for path in folder.glob("[!.]*") if path.name != MANIFEST
+    }

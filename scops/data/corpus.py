@@ -50,13 +50,22 @@ class Rendered(NamedTuple):
 
 
 def prepare(
-    files: Sequence[DataFile], shapes: RowShapes, tokenizer: Tokenizer, root: Path, *, verbatim: bool = False
+    files: Sequence[DataFile],
+    shapes: RowShapes,
+    tokenizer: Tokenizer,
+    root: Path,
+    *,
+    verbatim: bool = False,
 ) -> Corpus:
     def build(folder: Path) -> None:
-        with closing(read(files, shapes, "Tokenizing", verbatim=verbatim)) as items:  # An error ends the bar too.
+        with closing(
+            read(files, shapes, "Tokenizing", verbatim=verbatim)
+        ) as items:  # An error ends the bar too.
             _write(folder, items, tokenizer)
 
-    folder = cached_from(files, root, "tokens", [shapes.fields, tokenizer.fingerprint, verbatim], build)
+    folder = cached_from(
+        files, root, "tokens", [shapes.fields, tokenizer.fingerprint, verbatim], build
+    )
     arrays = {name: _mapped(folder / name, dtype) for name, dtype in _dtypes(tokenizer).items()}
     return Corpus(**arrays | json.loads((folder / "corpus.json").read_text()))
 
@@ -96,7 +105,9 @@ def _write(folder: Path, items: Iterator[Item], tokenizer: Tokenizer) -> None:
                 outputs[name].write(data)
                 digests[name].update(data)
     digest = hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()
-    (folder / "corpus.json").write_text(json.dumps({"conversations": conversations, "digest": digest}))
+    (folder / "corpus.json").write_text(
+        json.dumps({"conversations": conversations, "digest": digest})
+    )
 
 
 def _in_parallel(encode: Callable[[list[Any]], Arrays], units: Iterable[Any]) -> Iterator[Arrays]:
@@ -164,7 +175,9 @@ def _rendered(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Rendered]
 def _encode_chat(tokenizer: Tokenizer, group: list[Rendered]) -> Arrays:
     ids: list[int] = []
     flags, examples = [np.empty(0, bool)], []
-    encodings = tokenizer.backend.encode_batch([example.text for example in group], add_special_tokens=False)
+    encodings = tokenizer.backend.encode_batch(
+        [example.text for example in group], add_special_tokens=False
+    )
     for example, encoding in zip(group, encodings, strict=True):
         own = encoding.ids
         bos = tokenizer.missing_bos(own)
@@ -176,4 +189,8 @@ def _encode_chat(tokenizer: Tokenizer, group: list[Rendered]) -> Arrays:
         ids += bos + own
         flags.append(is_target)
         examples.append((len(is_target), is_target.sum(), example.row))
-    return {"tokens": np.array(ids, np.uint32), "is_target": np.concat(flags), "examples": np.array(examples, EXAMPLE)}
+    return {
+        "tokens": np.array(ids, np.uint32),
+        "is_target": np.concat(flags),
+        "examples": np.array(examples, EXAMPLE),
+    }

@@ -52,7 +52,9 @@ class Dataset(ABC):
         """The `rows` of a step's batch. Steps count from 0, and run on through epochs that are each shuffled anew."""
         epochs, places = np.divmod(step * batch_size + np.arange(batch_size)[rows], self.rows)
         for epoch in np.unique(epochs).tolist():
-            places[epochs == epoch] = _shuffle(self.rows, self._seed, epoch)[places[epochs == epoch]]
+            places[epochs == epoch] = _shuffle(self.rows, self._seed, epoch)[
+                places[epochs == epoch]
+            ]
         return self._gather(places.tolist(), len(places))
 
     def batches(self, batch_size: int) -> Iterator[Batch]:
@@ -69,7 +71,9 @@ class Dataset(ABC):
         spans, end, shown = [], 0, 0
         for is_target, run in groupby(flags):
             end += len(list(run))
-            text = self._tokenizer.decode(ids[:end])  # Decoded alone, a span could lose its leading space.
+            text = self._tokenizer.decode(
+                ids[:end]
+            )  # Decoded alone, a span could lose its leading space.
             spans.append((text[shown:], is_target))
             shown = len(text)
         return spans
@@ -87,7 +91,9 @@ class TextDataset(Dataset):
 
     chat = False
 
-    def __init__(self, corpus: Corpus, start: int, stop: int, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
+    def __init__(
+        self, corpus: Corpus, start: int, stop: int, tokenizer: Tokenizer, seq_len: int, seed: int
+    ) -> None:
         super().__init__(tokenizer, seq_len, seed)
         self._tokens = corpus.tokens[start:stop]
         targets = len(self._tokens) - 1
@@ -109,7 +115,9 @@ class ChatDataset(Dataset):
 
     chat = True
 
-    def __init__(self, corpus: Corpus, chosen: np.ndarray, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
+    def __init__(
+        self, corpus: Corpus, chosen: np.ndarray, tokenizer: Tokenizer, seq_len: int, seed: int
+    ) -> None:
         super().__init__(tokenizer, seq_len, seed)
         self._corpus = corpus
         mine = chosen[corpus.examples["row"]]
@@ -129,7 +137,10 @@ class ChatDataset(Dataset):
         self.rows = len(layout)
         self._packed = np.array([example for row in layout for example in row], np.int64)
         self._bounds = np.cumsum([0, *map(len, layout)])
-        tokens, without_reply = int(self._places.sum()), chosen.sum() - len(np.unique(examples["row"]))
+        tokens, without_reply = (
+            int(self._places.sum()),
+            chosen.sum() - len(np.unique(examples["row"])),
+        )
         self.stats = Stats(
             examples=int(usable.sum()),
             tokens=tokens,
@@ -138,7 +149,9 @@ class ChatDataset(Dataset):
             truncated=int((too_long & usable).sum()),
             fill=tokens / max(self.rows * seq_len, 1),
         )
-        self.fingerprint = _fingerprint(corpus, np.concat([[seq_len], self._starts[self._packed], self._bounds]))
+        self.fingerprint = _fingerprint(
+            corpus, np.concat([[seq_len], self._starts[self._packed], self._bounds])
+        )
 
     def _gather(self, rows: list[int], size: int) -> Batch:
         tokens, targets, mask = self._zeros(size), self._zeros(size), self._zeros(size, bool)
@@ -146,11 +159,19 @@ class ChatDataset(Dataset):
         counting, corpus = np.arange(self.seq_len, dtype=np.int32), self._corpus
         for slot, row in enumerate(rows):
             examples, at = self._packed[self._bounds[row] : self._bounds[row + 1]], 0
-            spans = zip(self._starts[examples].tolist(), self._places[examples].tolist(), strict=True)
+            spans = zip(
+                self._starts[examples].tolist(), self._places[examples].tolist(), strict=True
+            )
             for segment, (start, length) in enumerate(spans):
-                filled, following = (slot, slice(at, at + length)), slice(start + 1, start + length + 1)
+                filled, following = (
+                    (slot, slice(at, at + length)),
+                    slice(start + 1, start + length + 1),
+                )
                 tokens[filled] = corpus.tokens[start : start + length]
-                targets[filled], mask[filled] = corpus.tokens[following], corpus.is_target[following]
+                targets[filled], mask[filled] = (
+                    corpus.tokens[following],
+                    corpus.is_target[following],
+                )
                 positions[filled], segment_ids[filled] = counting[:length], segment
                 at += length
         return Batch(tokens, targets, mask, positions, segment_ids)
@@ -163,4 +184,6 @@ def _shuffle(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def _fingerprint(corpus: Corpus, layout: np.ndarray | list[int]) -> str:
-    return hashlib.sha256(corpus.digest.encode() + np.asarray(layout, "<i8").tobytes()).hexdigest()[:16]
+    return hashlib.sha256(corpus.digest.encode() + np.asarray(layout, "<i8").tobytes()).hexdigest()[
+        :16
+    ]

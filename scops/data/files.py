@@ -70,9 +70,15 @@ class DataFile:
         try:
             with ExitStack() as stack:
                 self._raw = raw = stack.enter_context(self.path.open("rb"))
-                yield stack.enter_context(gzip.open(raw)) if unpack and raw.peek(2).startswith(GZIP) else raw
+                yield (
+                    stack.enter_context(gzip.open(raw))
+                    if unpack and raw.peek(2).startswith(GZIP)
+                    else raw
+                )
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
-            raise UserError(f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}") from error
+            raise UserError(
+                f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}"
+            ) from error
 
     def preview(self) -> str:
         """The start of the text."""
@@ -89,9 +95,14 @@ class DataFile:
         """The text, less a byte-order mark. Bytes that do not decode arrive as surrogates, for `first_invalid`."""
         encoding = _encoding(self.head())
         if encoding == "cp1252":
-            log.warning("%s is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.", self.path)
+            log.warning(
+                "%s is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.",
+                self.path,
+            )
         with self.open() as stream:
-            yield io.TextIOWrapper(stream, encoding, "surrogateescape", newline="" if keep_line_ends else None)
+            yield io.TextIOWrapper(
+                stream, encoding, "surrogateescape", newline="" if keep_line_ends else None
+            )
 
 
 def first_invalid(text: str) -> int | None:
@@ -109,7 +120,10 @@ def _encoding(head: bytes) -> str | None:
         if head.startswith(mark):
             return encoding
     if (start := head[:8192]).count(0) > 3:  # Text may hold a stray one.
-        even, odd = start[::2].count(0), start[1::2].count(0)  # In UTF-16, Latin letters have one zero byte each.
+        even, odd = (
+            start[::2].count(0),
+            start[1::2].count(0),
+        )  # In UTF-16, Latin letters have one zero byte each.
         if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 50:
             return "utf-16-le" if odd > even else "utf-16-be"
         return None

@@ -47,30 +47,40 @@ class Item(NamedTuple):
     value: Piece | Conversation
 
 
-def read(files: Sequence[DataFile], shapes: RowShapes, task: str, *, verbatim: bool = False) -> Generator[Item]:
+def read(
+    files: Sequence[DataFile], shapes: RowShapes, task: str, *, verbatim: bool = False
+) -> Generator[Item]:
     """All of one kind, with a progress bar. `verbatim` keeps a text file's line ends as they are."""
     first: Item | None = None
     done, total, console = 0, sum(file.size for file in files), Console(stderr=True)
     shown = noticed = time.monotonic()
     columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
         bar = progress.add_task(task, total=total)
         for file in files:
             for item in _items(file, shapes, verbatim):
                 first = first or item
                 if type(item.value) is not type(first.value):
                     kinds = "text and conversations cannot be mixed"
-                    raise UserError(f"{item.place}: {kinds}, and {first.place} is of the other kind.")
+                    raise UserError(
+                        f"{item.place}: {kinds}, and {first.place} is of the other kind."
+                    )
                 yield item
                 if (now := time.monotonic()) > shown + SECONDS_BETWEEN_UPDATES:
                     shown = now
                     progress.update(bar, completed=done + file.position)
                     if progress.disable and now > noticed + SECONDS_BETWEEN_NOTICES:
                         noticed = now
-                        log.info("%s: %.0f%% of %.0f MB", task, progress.tasks[0].percentage, total / 1e6)
+                        log.info(
+                            "%s: %.0f%% of %.0f MB", task, progress.tasks[0].percentage, total / 1e6
+                        )
             done += file.size
     if first is None:
-        raise UserError(f"There is no text in {files[0].path}{' or the other files' if files[1:] else ''}.")
+        raise UserError(
+            f"There is no text in {files[0].path}{' or the other files' if files[1:] else ''}."
+        )
 
 
 def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
@@ -84,12 +94,20 @@ def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
             value = shapes.interpret(row)
         except BrokenRow as error:
             raise UserError(f"{place}: {error}") from None
-        text = value if isinstance(value, str) else json.dumps(value.messages, ensure_ascii=False, default=str)
+        text = (
+            value
+            if isinstance(value, str)
+            else json.dumps(value.messages, ensure_ascii=False, default=str)
+        )
         if first_invalid(text) is not None:
             raise UserError(f"{place}: {NOT_UNICODE}")
         if isinstance(value, Conversation):
             if not unread and (unread := shapes.unread_prompt(row)):
-                log.warning("%s: `%s` is not read. data.fields.prompt can name the field to read.", place, unread)
+                log.warning(
+                    "%s: `%s` is not read. data.fields.prompt can name the field to read.",
+                    place,
+                    unread,
+                )
             yield Item(place, value)
         elif value.strip():
             blocks = (value[start : start + PIECE] for start in range(0, len(value), PIECE))
@@ -107,7 +125,11 @@ def _row_reader(file: DataFile, shapes: RowShapes) -> Callable[[DataFile, RowSha
         return READERS[file.suffix]
     # Excel saves "Unicode text" as a tab-separated .txt. Prose can have a line "Text", but hardly two known names.
     header = find_header(preview, shapes)
-    is_table = header and (header.line == 1 or header.delimiter == "\t") and len(shapes.match(header.names) or ()) > 1
+    is_table = (
+        header
+        and (header.line == 1 or header.delimiter == "\t")
+        and len(shapes.match(header.names) or ()) > 1
+    )
     return table_rows if is_table else None
 
 
@@ -126,7 +148,9 @@ def _plain_text(file: DataFile, verbatim: bool) -> Iterator[Item]:
     with file.open_text(keep_line_ends=verbatim) as stream:
         for piece in _pieces(iter(lambda: stream.read(PIECE), "")):
             if (invalid := first_invalid(piece.text)) is not None:
-                raise UserError(f"{file.path}:{line + piece.text.count('\n', 0, invalid)}: {NOT_UNICODE}")
+                raise UserError(
+                    f"{file.path}:{line + piece.text.count('\n', 0, invalid)}: {NOT_UNICODE}"
+                )
             if piece.text.strip() or not (piece.first and piece.last):
                 yield Item(f"{file.path}:{line}", piece)
             line += piece.text.count("\n")

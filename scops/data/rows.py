@@ -18,8 +18,12 @@ LONGEST_ROW = 64 << 20  # characters
 BLOCK = 1 << 20
 DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # how far down a header may stand
-BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # `cat` leaves the byte-order marks of the files that it joins
-ARRAY_OF_MESSAGES = re.compile(r'\[\s*\{\s*(?>("(content|value)"[^\n]*?)?"(role|from)"\s*:)[^\n]*\][ \t]*(\n|$)')
+BETWEEN_ROWS = re.compile(
+    r"[\s,\ufeff\x1a]*"
+)  # `cat` leaves the byte-order marks of the files that it joins
+ARRAY_OF_MESSAGES = re.compile(
+    r'\[\s*\{\s*(?>("(content|value)"[^\n]*?)?"(role|from)"\s*:)[^\n]*\][ \t]*(\n|$)'
+)
 
 
 class Spelled(float):
@@ -53,14 +57,22 @@ def json_rows(file: DataFile, shapes: RowShapes) -> Rows:
                 line = cursor.line()
                 yield from ((line, row) for row in _unwrapped(cursor.value(), shapes))
         if in_array:
-            raise UserError(f"{file.path}:{cursor.line()}: the array is never closed. Is the file cut short?")
+            raise UserError(
+                f"{file.path}:{cursor.line()}: the array is never closed. Is the file cut short?"
+            )
 
 
 def _unwrapped(value: Any, shapes: RowShapes) -> list[Any]:
     """The rows of `{"data": [...]}`; anything else is a row itself."""
     if isinstance(value, dict) and not shapes.match([normal_name(name) for name in value]):
-        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        if len(lists) == 1 and shapes.match([normal_name(name) for name in lists[0][0] if name != "content"]):
+        lists = [
+            item
+            for item in value.values()
+            if isinstance(item, list) and item and isinstance(item[0], dict)
+        ]
+        if len(lists) == 1 and shapes.match(
+            [normal_name(name) for name in lists[0][0] if name != "content"]
+        ):
             return lists[0]
     return [value]
 
@@ -91,7 +103,9 @@ class _JsonCursor:
                 value, self.at = DECODER.raw_decode(self.text, self.at)
                 return value
             except json.JSONDecodeError as error:
-                cut_by_window = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                cut_by_window = (
+                    error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                )
                 problem = f"not valid JSON: {error.msg.removesuffix(' at')}"
                 if cut_by_window and len(self.text) - self.at > LONGEST_ROW:
                     problem = f"the row is longer than the limit of {LONGEST_ROW:,} characters"
@@ -120,7 +134,9 @@ class Header(NamedTuple):
 def find_header(preview: str, shapes: RowShapes) -> Header | None:
     """The first line that some delimiter splits into known names. What stands above it is a title."""
     widest = dict.fromkeys(DELIMITERS, 0)
-    for number, line in enumerate(itertools.islice(io.StringIO(preview, newline=None), TITLE_LINES), 1):
+    for number, line in enumerate(
+        itertools.islice(io.StringIO(preview, newline=None), TITLE_LINES), 1
+    ):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
             names = [normal_name(cell) for cell in cells]
@@ -138,7 +154,9 @@ def table_rows(file: DataFile, shapes: RowShapes) -> Rows:
         return
     if not (header := find_header(preview, shapes)):
         names = re.split(f"[{DELIMITERS}]", preview.strip().splitlines()[0])
-        raise UserError(f"{file.path}:1: no header in the first {TITLE_LINES} lines: {shapes.mismatch(names)}")
+        raise UserError(
+            f"{file.path}:1: no header in the first {TITLE_LINES} lines: {shapes.mismatch(names)}"
+        )
     for name in (shapes.match(header.names) or {}).values():
         if header.names.count(name) > 1:
             raise UserError(f"{file.path}:{header.line}: two columns are named {name!r}.")
@@ -146,7 +164,9 @@ def table_rows(file: DataFile, shapes: RowShapes) -> Rows:
     csv.field_size_limit(LONGEST_ROW)
     with file.open_text() as stream:
         body = itertools.islice(stream, header.line, None)
-        reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+        reader = csv.reader(
+            body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
+        )
         line = header.line + 1
         try:
             for cells in reader:
@@ -175,7 +195,9 @@ def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
             # A corpus's other columns may be large, and are not worth turning into Python objects.
             wanted = [columns[match["text"]]] if "text" in match else None
             batches = table.iter_batches(batch_size=256, columns=wanted)
-            yield from enumerate((_less_padding(row) for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate(
+                (_less_padding(row) for batch in batches for row in batch.to_pylist()), 1
+            )
         except pyarrow.ArrowException as error:
             raise UserError(f"{file.path} is not a whole Parquet file: {error}") from error
 

@@ -18,7 +18,11 @@ NAMES = {
     "system": ("system", "system_prompt"),
     "text": ("text", "content"),
 }
-SHAPES = (("messages",), ("prompt", "response"), ("text",))  # Alpaca's rows have a `text` too, so it comes last.
+SHAPES = (
+    ("messages",),
+    ("prompt", "response"),
+    ("text",),
+)  # Alpaca's rows have a `text` too, so it comes last.
 CONTEXT = ("input", "context")  # the material that a prompt is about
 HISTORY = "history"  # earlier turns, in a layout that differs from one data set to the next
 ROLES = {
@@ -54,17 +58,26 @@ class RowShapes:
 
     def __init__(self, fields: Mapping[str, str]) -> None:
         if unknown := fields.keys() - NAMES.keys():
-            raise UserError(f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(NAMES)}.")
+            raise UserError(
+                f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(NAMES)}."
+            )
         self.fields = {part: normal_name(name) for part, name in fields.items()}
         self._names = NAMES | {part: (name,) for part, name in self.fields.items()}
         named = [shape for shape in SHAPES if self.fields.keys() & shape]
         if len(named) > 1:
-            raise UserError("data.fields must name one shape: text, or messages, or prompt and response.")
+            raise UserError(
+                "data.fields must name one shape: text, or messages, or prompt and response."
+            )
         self._shapes = named or SHAPES
 
     def match(self, columns: Collection[str]) -> dict[str, str] | None:
         """The column for each part of the first shape that fits."""
-        found = {part: name for part, names in self._names.items() for name in reversed(names) if name in columns}
+        found = {
+            part: name
+            for part, names in self._names.items()
+            for name in reversed(names)
+            if name in columns
+        }
         for shape in self._shapes:
             if all(part in found for part in shape):
                 return {part: found[part] for part in (*shape, "system") if part in found}
@@ -84,24 +97,37 @@ class RowShapes:
             if not (named := self.match(names)):
                 raise BrokenRow(self.mismatch(names))
             if not column:
-                raise BrokenRow(f"`{next(name for name in named.values() if name not in row)}` has no value.")
+                raise BrokenRow(
+                    f"`{next(name for name in named.values() if name not in row)}` has no value."
+                )
             if "system" not in named:
-                raise BrokenRow(f"there is no field `{self.fields['system']}`, which data.fields names.")
+                raise BrokenRow(
+                    f"there is no field `{self.fields['system']}`, which data.fields names."
+                )
         if "text" in column:
             return _text(row[column["text"]], column["text"])
         if row.get("tools") not in (None, "", "[]", []):
-            raise BrokenRow("`tools` is not supported. Describe the tools in the system message, and remove the field.")
+            raise BrokenRow(
+                "`tools` is not supported. Describe the tools in the system message, and remove the field."
+            )
 
         if "messages" in column:
             given, learned = [], _messages(row[column["messages"]], column["messages"])
         else:
-            given, learned = self._prompt(row, column["prompt"]), _turns(row, column["response"], "assistant")
+            given, learned = (
+                self._prompt(row, column["prompt"]),
+                _turns(row, column["response"], "assistant"),
+            )
         system = _text(row[column["system"]], "system") if "system" in column else ""
         if system.strip() and not any(message["role"] == "system" for message in given + learned):
             given.insert(0, {"role": "system", "content": system})
         messages = given + learned
         # A reply to nothing is not learned: an opening greeting, or a row whose prompt is blank.
-        asked = (index for index, turn in enumerate(messages) if turn["role"] == "user" and turn["content"].strip())
+        asked = (
+            index
+            for index, turn in enumerate(messages)
+            if turn["role"] == "user" and turn["content"].strip()
+        )
         first = max(len(given), next(asked, len(messages)))
         replies = [index for index in range(first, len(messages)) if _is_reply(messages[index])]
         return Conversation([_less_weight(message) for message in messages], replies)
@@ -144,8 +170,12 @@ def _text(value: Any, name: str) -> str:
         case bool():
             return json.dumps(value)
         case list() if all(isinstance(part, dict) for part in value):
-            if kinds := [part.get("type") for part in value if not isinstance(part.get("text"), str)]:
-                raise BrokenRow(f"`{name}` has a part of type {kinds[0]!r}, and only text can be trained on.")
+            if kinds := [
+                part.get("type") for part in value if not isinstance(part.get("text"), str)
+            ]:
+                raise BrokenRow(
+                    f"`{name}` has a part of type {kinds[0]!r}, and only text can be trained on."
+                )
             return "".join(part["text"] for part in value)
         case bytes():
             return value.decode(errors="surrogateescape")
@@ -181,16 +211,28 @@ def _parsed[T](value: Any, kind: type[T], demand: str) -> T:
 
 def _message(value: Any, what: str) -> Message:
     fields = _present(value, what)
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+    role, content = (
+        fields.get("role", fields.get("from")),
+        fields.get("content", fields.get("value")),
+    )
     if normal_name(role) not in ROLES:
         raise BrokenRow(f"{what} has the role {_shown(role)}, not system, user, assistant or tool.")
-    extras = {key: fields[key] for key in ("reasoning_content", "tool_calls", "tool_call_id") if fields.get(key)}
+    extras = {
+        key: fields[key]
+        for key in ("reasoning_content", "tool_calls", "tool_call_id")
+        if fields.get(key)
+    }
     if calls := _tool_calls(extras.pop("tool_calls", []), f"`tool_calls` of {what}"):
         extras["tool_calls"] = calls
     if content is None and not calls:
         raise BrokenRow(f"{what} has no content.")
     text = "" if content is None else _text(content, what)
-    return {"role": ROLES[normal_name(role)], "content": text, "weight": fields.get("weight", 1), **extras}
+    return {
+        "role": ROLES[normal_name(role)],
+        "content": text,
+        "weight": fields.get("weight", 1),
+        **extras,
+    }
 
 
 def _tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
@@ -200,13 +242,19 @@ def _tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
     for call in calls:
         function = call.get("function", call)
         if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
-            function["arguments"] = _parsed(arguments or {}, dict, f"the arguments in {what} must be an object")
+            function["arguments"] = _parsed(
+                arguments or {}, dict, f"the arguments in {what} must be an object"
+            )
     return calls
 
 
 def _is_reply(message: Message) -> bool:
     says_something = message["content"].strip() or "tool_calls" in message
-    return message["role"] == "assistant" and bool(says_something) and message.get("weight") not in (0, "0")
+    return (
+        message["role"] == "assistant"
+        and bool(says_something)
+        and message.get("weight") not in (0, "0")
+    )
 
 
 def _less_weight(message: Message) -> Message:

@@ -33,12 +33,16 @@ def _expand(name: str, cache: Path) -> list[Path]:
     # A name that exists is taken as it stands, so that `notes [draft].txt` is no pattern.
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:
-        raise UserError(f"No data at {name}: no such file or folder, and no file matches it as a pattern.")
+        raise UserError(
+            f"No data at {name}: no such file or folder, and no file matches it as a pattern."
+        )
     files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
     if not files:
         raise UserError(f"No data files in {name}.")
     if special := [file for file in files if not file.is_file()]:
-        raise UserError(f"{special[0]} is not a regular file. Data is read more than once, so a pipe will not do.")
+        raise UserError(
+            f"{special[0]} is not a regular file. Data is read more than once, so a pipe will not do."
+        )
     # Once each: `corpus/**` matches a folder and its files, and a link may lead to a file that is already there.
     return list({file.resolve(): file for file in files}.values())
 
@@ -49,9 +53,17 @@ def _walk(folder: Path) -> list[Path]:
     skipped: list[Path] = []
     for path in sorted(folder / name for name in glob.glob("**", root_dir=folder, recursive=True)):  # noqa: PTH207
         if not path.is_dir():
-            is_data = path.is_file() and not ABOUT_THE_DATA.fullmatch(path.name) and not DataFile(path).is_binary()
+            is_data = (
+                path.is_file()
+                and not ABOUT_THE_DATA.fullmatch(path.name)
+                and not DataFile(path).is_binary()
+            )
             (found if is_data else skipped).append(path)
     if skipped:
-        names = ", ".join(str(path.relative_to(folder)) for path in skipped[:3]) + (", ..." if skipped[3:] else "")
-        log.warning("Left out %d binary or descriptive files in %s: %s", len(skipped), folder, names)
+        names = ", ".join(str(path.relative_to(folder)) for path in skipped[:3]) + (
+            ", ..." if skipped[3:] else ""
+        )
+        log.warning(
+            "Left out %d binary or descriptive files in %s: %s", len(skipped), folder, names
+        )
     return found

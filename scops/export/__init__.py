@@ -5,26 +5,45 @@ from pathlib import Path
 from scops.errors import UserError
 from scops.export.destination import base_locations, check_destination, is_gguf_name, staged
 from scops.export.weights import matrix_kinds
-from scops.export.writers import write_gguf_adapter, write_gguf_model, write_hf_model, write_peft_adapter
+from scops.export.writers import (
+    write_gguf_adapter,
+    write_gguf_model,
+    write_hf_model,
+    write_peft_adapter,
+)
 from scops.formats.dtypes import SHORT_NAMES
 from scops.formats.loaded import LoadedModel
 from scops.formats.quantize import MIXES
 
 __all__ = ["export_model"]
 
-GGUF_WRITERS, FOLDER_WRITERS = (write_gguf_model, write_gguf_adapter), (write_hf_model, write_peft_adapter)
+GGUF_WRITERS, FOLDER_WRITERS = (
+    (write_gguf_model, write_gguf_adapter),
+    (write_hf_model, write_peft_adapter),
+)
 FLOAT_TARGETS = {name: short[-1] for full, short in SHORT_NAMES.items() for name in (full, *short)}
 
 
 def export_model(
-    model: LoadedModel, out: str | Path, *, quantize: str | None = None, adapter_only: bool = False, force: bool = False
+    model: LoadedModel,
+    out: str | Path,
+    *,
+    quantize: str | None = None,
+    adapter_only: bool = False,
+    force: bool = False,
 ) -> str:
     """Write a GGUF file if `out` ends in .gguf, and a Hugging Face folder otherwise. Returns the type written."""
     out = Path(out)
-    target = parse_target(quantize, out, adapter_only) if quantize else _default_target(model, out, adapter_only)
+    target = (
+        parse_target(quantize, out, adapter_only)
+        if quantize
+        else _default_target(model, out, adapter_only)
+    )
     check_destination(out, force=force, sources=base_locations(model.source))
     if adapter_only and model.lora is None:
-        raise UserError(f"{model.source} has no adapter to export: it is not a LoRA run, and no --adapter was given")
+        raise UserError(
+            f"{model.source} has no adapter to export: it is not a LoRA run, and no --adapter was given"
+        )
     write_model, write_adapter = GGUF_WRITERS if is_gguf_name(out) else FOLDER_WRITERS
     try:
         with staged(out, force=force) as draft:
@@ -38,11 +57,15 @@ def parse_target(name: str, out: Path, adapter_only: bool) -> str:
     if target := FLOAT_TARGETS.get(name.lower()):
         return target
     if name.lower() not in MIXES:
-        raise UserError(f"cannot export as {name!r}; choose from f32, f16, bf16, {', '.join(MIXES)}")
+        raise UserError(
+            f"cannot export as {name!r}; choose from f32, f16, bf16, {', '.join(MIXES)}"
+        )
     if adapter_only:
         raise UserError(f"an adapter is stored as f32, f16 or bf16, not {name}")
     if not is_gguf_name(out):
-        raise UserError(f"only a GGUF holds {name}: end the name in .gguf, or choose f32, f16 or bf16")
+        raise UserError(
+            f"only a GGUF holds {name}: end the name in .gguf, or choose f32, f16 or bf16"
+        )
     return name.lower()
 
 

@@ -21,15 +21,21 @@ VALUE_TYPES = {
 }
 
 
-def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor]) -> None:
+def write_gguf(
+    path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor]
+) -> None:
     writer = gguf.GGUFWriter(path, metadata[gguf.Keys.General.ARCHITECTURE])
     for key, value in metadata.items():
         if key != gguf.Keys.General.ARCHITECTURE:
             is_negative = type(value) is int and value < 0
-            writer.add_key_value(key, value, gguf.GGUFValueType.INT32 if is_negative else VALUE_TYPES[type(value)])
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.INT32 if is_negative else VALUE_TYPES[type(value)]
+            )
     for name, tensor in tensors.items():
         kind = gguf.GGMLQuantizationType[tensor.kind]
-        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=kind)
+        writer.add_tensor_info(
+            name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=kind
+        )
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -44,7 +50,11 @@ def write_safetensors(path: Path, tensors: Mapping[str, PendingTensor]) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, tensor in tensors.items():
-        header[name] = {"dtype": tensor.kind, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
+        header[name] = {
+            "dtype": tensor.kind,
+            "shape": tensor.shape,
+            "data_offsets": (offset, offset + tensor.nbytes),
+        }
         offset += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -54,7 +64,13 @@ def write_safetensors(path: Path, tensors: Mapping[str, PendingTensor]) -> None:
 
 def _append_data(path: Path, tensors: Mapping[str, PendingTensor], alignment: int) -> None:
     console = Console(stderr=True)
-    queue = track(tensors.values(), "Writing", console=console, transient=True, disable=not console.is_terminal)
+    queue = track(
+        tensors.values(),
+        "Writing",
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % alignment))
         for tensor in queue:

@@ -31,7 +31,11 @@ def is_gguf_name(out: Path) -> bool:
 
 def base_locations(source: str) -> list[str]:
     """Where the weights under an adapter are: a LoRA run's base, and for anything else the model itself."""
-    if not is_run(Path(source)) or not (record := RunRecord.read(Path(source))).lora or not record.base:
+    if (
+        not is_run(Path(source))
+        or not (record := RunRecord.read(Path(source))).lora
+        or not record.base
+    ):
         return [source]
     moved = [str((Path(source) / record.base.relative).resolve())] if record.base.relative else []
     return [path for path in moved if Path(path).exists()] + [record.base.source]
@@ -40,15 +44,21 @@ def base_locations(source: str) -> list[str]:
 def check_destination(out: Path, *, force: bool, sources: Iterable[str] = ()) -> None:
     for part in out.resolve(), *out.resolve().parents:
         if part.name in (CHECKPOINTS, TOKENIZER) and is_run(part.parent):
-            raise UserError(f"{part} belongs to a training run, which an export never changes; choose another name")
+            raise UserError(
+                f"{part} belongs to a training run, which an export never changes; choose another name"
+            )
     if not out.exists():
         return
     if any(Path(source).exists() and out.samefile(source) for source in sources):
         raise UserError(f"{out} is what the export is made from; choose another name")
     if not (out.is_file() if is_gguf_name(out) else out.is_dir()):
-        raise UserError(f"{out} exists and is not a {'file' if is_gguf_name(out) else 'folder'}; choose another name")
+        raise UserError(
+            f"{out} exists and is not a {'file' if is_gguf_name(out) else 'folder'}; choose another name"
+        )
     if out.is_dir() and is_run(out):
-        raise UserError(f"{out} is a training run, which an export never replaces; choose another name")
+        raise UserError(
+            f"{out} is a training run, which an export never replaces; choose another name"
+        )
     if not force and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} already exists; pass --force to replace it")
 
@@ -58,8 +68,12 @@ def staged(out: Path, *, force: bool) -> Iterator[Path]:
     """A path to write to, on the same file system. It becomes `out` if the block ends without an error."""
     target = out.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    in_use = target.is_dir()  # It may be a mount point or the working folder, so it is filled, not swapped.
-    with tempfile.TemporaryDirectory(".partial", f"{target.name}.", target if in_use else target.parent) as scratch:
+    in_use = (
+        target.is_dir()
+    )  # It may be a mount point or the working folder, so it is filled, not swapped.
+    with tempfile.TemporaryDirectory(
+        ".partial", f"{target.name}.", target if in_use else target.parent
+    ) as scratch:
         draft = Path(scratch, out.name or "draft")
         yield draft
         flush([*draft.iterdir(), draft] if draft.is_dir() else [draft])

@@ -42,7 +42,11 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
     values = {
         "tokens": tokens,
         "token_type": types,
-        **(_sentencepiece(tokenizer, state, tokens, types) if is_sentencepiece else _byte_level(tokenizer, state)),
+        **(
+            _sentencepiece(tokenizer, state, tokens, types)
+            if is_sentencepiece
+            else _byte_level(tokenizer, state)
+        ),
         "bos_token_id": tokenizer.bos_id,
         "padding_token_id": tokenizer.pad_id,
         **_stops(tokenizer, tokens),
@@ -58,11 +62,19 @@ def _byte_level(tokenizer: Tokenizer, state: dict[str, Any]) -> dict[str, Any]:
     if (name := pre_tokenizer_name(tokenizer.backend)) is None:
         raise _unsupported(f"its pre-tokenizer is none of {', '.join(PRE_TOKENIZERS)}")
     # Qwen's NFC passes: llama.cpp skips it for Qwen's own files too, and nearly all text is in that form.
-    if (normalizer := state["normalizer"]) and normalizer["type"] != "NFC" and normalizer.get("normalizers") != []:
+    if (
+        (normalizer := state["normalizer"])
+        and normalizer["type"] != "NFC"
+        and normalizer.get("normalizers") != []
+    ):
         raise _unsupported(f"it has a {normalizer['type']} normalizer")
     if not state["model"]["merges"]:
         raise _unsupported("it has no merges")
-    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in state["model"]["merges"]]}
+    return {
+        "model": "gpt2",
+        "pre": name,
+        "merges": [" ".join(pair) for pair in state["model"]["merges"]],
+    }
 
 
 def _sentencepiece(
@@ -71,7 +83,9 @@ def _sentencepiece(
     """tokenizer.json has lost the scores. Only their order counts, and the merges are listed in that order."""
     merges, unknown = state["model"]["merges"], state["model"]["unk_token"]
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-    special = {token: TokenType.BYTE for token in tokens if BYTE_TOKEN.fullmatch(token)} | {unknown: TokenType.UNKNOWN}
+    special = {token: TokenType.BYTE for token in tokens if BYTE_TOKEN.fullmatch(token)} | {
+        unknown: TokenType.UNKNOWN
+    }
     first = tokenizer.backend.encode("a", add_special_tokens=False).tokens[0]
     return {
         "model": "llama",
@@ -85,11 +99,22 @@ def _sentencepiece(
 
 def _stops(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
     """llama.cpp reads three stop ids, and knows some more by name. Those that it does not know get the keys first."""
-    stops = [*tokenizer.stop_ids[:1], *sorted(tokenizer.stop_ids[1:], key=lambda stop: tokens[stop] in STOP_NAMES)]
-    if unheard := [tokens[stop] for stop in stops[len(STOP_KEYS) :] if tokens[stop] not in STOP_NAMES]:
-        logger.warning("llama.cpp reads only three stop ids: give it %s as stop strings.", ", ".join(unheard))
-    return dict(zip(STOP_KEYS, stops, strict=False)) | {"eos_token_ids": stops if len(stops) > 1 else None}
+    stops = [
+        *tokenizer.stop_ids[:1],
+        *sorted(tokenizer.stop_ids[1:], key=lambda stop: tokens[stop] in STOP_NAMES),
+    ]
+    if unheard := [
+        tokens[stop] for stop in stops[len(STOP_KEYS) :] if tokens[stop] not in STOP_NAMES
+    ]:
+        logger.warning(
+            "llama.cpp reads only three stop ids: give it %s as stop strings.", ", ".join(unheard)
+        )
+    return dict(zip(STOP_KEYS, stops, strict=False)) | {
+        "eos_token_ids": stops if len(stops) > 1 else None
+    }
 
 
 def _unsupported(reason: str) -> UserError:
-    return UserError(f"llama.cpp could not split text as this tokenizer does: {reason}; export to a folder instead")
+    return UserError(
+        f"llama.cpp could not split text as this tokenizer does: {reason}; export to a folder instead"
+    )

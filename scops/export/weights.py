@@ -47,7 +47,9 @@ class Update(NamedTuple):
 
     @jax.jit
     def dense(self) -> jax.Array:
-        return self.scale * jnp.matmul(self.b, self.a, precision="highest", preferred_element_type=jnp.float32)
+        return self.scale * jnp.matmul(
+            self.b, self.a, precision="highest", preferred_element_type=jnp.float32
+        )
 
 
 def stored_kind(weight: Matrix) -> str:
@@ -57,12 +59,22 @@ def stored_kind(weight: Matrix) -> str:
 
 
 def matrix_kinds(model: LoadedModel) -> dict[ParamPath, str]:
-    return {path: stored_kind(weight) for path, weight in flatten_dict(model.params).items() if len(weight.shape) == 2}
+    return {
+        path: stored_kind(weight)
+        for path, weight in flatten_dict(model.params).items()
+        if len(weight.shape) == 2
+    }
 
 
-def merged_tensors(model: LoadedModel, target: str, vector_kind: str) -> dict[ParamPath, PendingTensor]:
+def merged_tensors(
+    model: LoadedModel, target: str, vector_kind: str
+) -> dict[ParamPath, PendingTensor]:
     """Every parameter, with the matrices in the float type or the mix that `target` names."""
-    params, updates, kinds = flatten_dict(model.params), _updates(model), _choose_kinds(model, target)
+    params, updates, kinds = (
+        flatten_dict(model.params),
+        _updates(model),
+        _choose_kinds(model, target),
+    )
     tensors = {}
     for path, shape in parameter_shapes(model.config):
         kind = kinds.get(path, vector_kind)
@@ -75,7 +87,10 @@ def _choose_kinds(model: LoadedModel, target: str) -> dict[ParamPath, str]:
     stored, shapes = matrix_kinds(model), dict(parameter_shapes(model.config))
     if target not in MIXES:
         return dict.fromkeys(stored, target.upper())
-    plans = {mix: {path: kind_in_mix(mix, path, shapes[path][1], model.config) for path in stored} for mix in MIXES}
+    plans = {
+        mix: {path: kind_in_mix(mix, path, shapes[path][1], model.config) for path in stored}
+        for mix in MIXES
+    }
     agreement = {mix: len(plan.items() & stored.items()) for mix, plan in plans.items()}
     # Publishers vary a mix by a few tensors. A source that is nearest to the mix asked for keeps its own choices.
     if agreement[target] == max(agreement.values()) > len(stored) / 2:
@@ -110,7 +125,11 @@ def _encode(weight: Matrix | np.ndarray, update: Update | None, kind: str, name:
 @partial(jax.jit, static_argnames="dtype")
 def _dense(weight: Matrix, update: Update | None, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """Rounded once, after the merge."""
-    values = weight.dequantize(jnp.float32) if isinstance(weight, QuantizedWeight) else weight.astype(jnp.float32)
+    values = (
+        weight.dequantize(jnp.float32)
+        if isinstance(weight, QuantizedWeight)
+        else weight.astype(jnp.float32)
+    )
     if update is not None:
         values += update.dense()
     return values.astype(dtype), (jnp.abs(values) <= float(jnp.finfo(dtype).max)).all()

@@ -24,7 +24,10 @@ from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import ParamPath
 from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HUB_SOURCE, locate
 
-INHERITED = ("general.license", "general.sampling.")  # prefixes of the keys that a GGUF hands on to its export
+INHERITED = (
+    "general.license",
+    "general.sampling.",
+)  # prefixes of the keys that a GGUF hands on to its export
 
 
 def write_hf_model(model: LoadedModel, folder: Path, target: str) -> None:
@@ -56,13 +59,16 @@ def write_peft_adapter(model: LoadedModel, folder: Path, target: str) -> None:
     }
     _start_folder(model, folder, ADAPTER_CONFIG, config)
     write_safetensors(
-        folder / ADAPTER_WEIGHTS, {peft_name(path): tensor for path, tensor in _factors(model, target).items()}
+        folder / ADAPTER_WEIGHTS,
+        {peft_name(path): tensor for path, tensor in _factors(model, target).items()},
     )
 
 
 def write_gguf_model(model: LoadedModel, path: Path, target: str) -> None:
     try:
-        metadata = config_to_gguf(model.config) | _general("model", path, target) | _inherited(model)
+        metadata = (
+            config_to_gguf(model.config) | _general("model", path, target) | _inherited(model)
+        )
     except ValueError as error:
         raise UserError(f"{error}; export to a folder instead") from None
     metadata |= tokenizer_to_gguf(model.tokenizer, model.config.vocab_size)
@@ -83,13 +89,17 @@ def write_gguf_adapter(model: LoadedModel, path: Path, target: str) -> None:
         "adapter.lora.alpha": float(model.lora.alpha),
     }
     tensors = {
-        gguf_adapter_name(param): _in_gguf_order(tensor, param, model) if param[-1] == "b" else tensor
+        gguf_adapter_name(param): _in_gguf_order(tensor, param, model)
+        if param[-1] == "b"
+        else tensor
         for param, tensor in _factors(model, target).items()
     }
     write_gguf(path, metadata, tensors)
 
 
-def _start_folder(model: LoadedModel, folder: Path, config_name: str, config: dict[str, Any]) -> None:
+def _start_folder(
+    model: LoadedModel, folder: Path, config_name: str, config: dict[str, Any]
+) -> None:
     folder.mkdir()
     (folder / config_name).write_text(json.dumps(config, indent=2) + "\n")
     if model.tokenizer:
@@ -98,14 +108,19 @@ def _start_folder(model: LoadedModel, folder: Path, config_name: str, config: di
 
 def _factors(model: LoadedModel, target: str) -> dict[ParamPath, PendingTensor]:
     factors = flatten_dict(model.lora_params)
-    return {path: PendingTensor.of(values, target.upper(), "/".join(path)) for path, values in factors.items()}
+    return {
+        path: PendingTensor.of(values, target.upper(), "/".join(path))
+        for path, values in factors.items()
+    }
 
 
 def _general(kind: str, path: Path, target: str) -> dict[str, Any]:
     return {
         "general.type": kind,
         "general.name": path.stem,
-        "general.file_type": gguf.LlamaFileType["ALL_F32" if target == "f32" else f"MOSTLY_{target.upper()}"].value,
+        "general.file_type": gguf.LlamaFileType[
+            "ALL_F32" if target == "f32" else f"MOSTLY_{target.upper()}"
+        ].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
 
@@ -116,7 +131,9 @@ def _inherited(model: LoadedModel) -> dict[str, Any]:
     is_hub_file = (match := HUB_SOURCE.fullmatch(base)) and match["file"]
     metadata = read_gguf(locate(base)).metadata if is_hub_file or is_gguf(Path(base)) else {}
     return {
-        key: value for key, value in metadata.items() if key.startswith(INHERITED) and type(value) in (str, int, float)
+        key: value
+        for key, value in metadata.items()
+        if key.startswith(INHERITED) and type(value) in (str, int, float)
     }
 
 

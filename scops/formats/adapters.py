@@ -61,23 +61,39 @@ def read_adapter(source: str, config: ModelConfig) -> tuple[LoraConfig, dict[str
     path = locate_adapter(source)
     if is_run(path):
         lora, lora_params = run_adapter(path)
-        if {path: factor.shape for path, factor in flatten_dict(lora_params).items()} != _factor_shapes(config, lora):
+        if {
+            path: factor.shape for path, factor in flatten_dict(lora_params).items()
+        } != _factor_shapes(config, lora):
             raise UserError(f"the run {source} tuned a model of another shape")
         tuned = RunRecord.read(path).model.architecture
-        if ARCHITECTURES[tuned] != ARCHITECTURES[config.architecture]:  # A Mistral's GGUF says Llama.
-            raise UserError(f"the run {source} tuned a {tuned} model, not a {config.architecture} one")
+        if (
+            ARCHITECTURES[tuned] != ARCHITECTURES[config.architecture]
+        ):  # A Mistral's GGUF says Llama.
+            raise UserError(
+                f"the run {source} tuned a {tuned} model, not a {config.architecture} one"
+            )
         return lora, lora_params
     if not is_gguf(path) and not (path / ADAPTER_CONFIG).is_file():
-        raise UserError(f"{source} is not an adapter: not a GGUF file, a LoRA run or a folder with {ADAPTER_CONFIG}")
+        raise UserError(
+            f"{source} is not an adapter: not a GGUF file, a LoRA run or a folder with {ADAPTER_CONFIG}"
+        )
     try:
         lora, factors = _read_peft(path, config) if path.is_dir() else _read_gguf(path, config)
     except ValueError as error:
         raise UserError(f"the adapter {source}: {error}") from None
     shapes = _factor_shapes(config, lora)
     if len(factors) < len(shapes):
-        logger.warning("%s adapts %d of the %d matrices of its targets.", source, len(factors) // 2, len(shapes) // 2)
+        logger.warning(
+            "%s adapts %d of the %d matrices of its targets.",
+            source,
+            len(factors) // 2,
+            len(shapes) // 2,
+        )
     return lora, unflatten_dict(
-        {path: jnp.array(factors.get(path, np.zeros(shape)), jnp.float32) for path, shape in shapes.items()}
+        {
+            path: jnp.array(factors.get(path, np.zeros(shape)), jnp.float32)
+            for path, shape in shapes.items()
+        }
     )
 
 
@@ -89,9 +105,13 @@ def _read_peft(folder: Path, config: ModelConfig) -> tuple[LoraConfig, Factors]:
     if variants := [key for key in PEFT_VARIANTS if settings.get(key)]:
         raise ValueError(f"{variants[0]} is not supported; merge it with peft, and load the result")
     if (start := settings.get("init_lora_weights")) not in STARTS_THAT_KEEP_THE_BASE:
-        raise ValueError(f"init_lora_weights {start!r} changes the base model; have peft convert it to a plain LoRA")
+        raise ValueError(
+            f"init_lora_weights {start!r} changes the base model; have peft convert it to a plain LoRA"
+        )
     if not (folder / ADAPTER_WEIGHTS).is_file():
-        raise ValueError(f"{ADAPTER_WEIGHTS} is missing; a .bin file is a pickle, which can run code, so is not read")
+        raise ValueError(
+            f"{ADAPTER_WEIGHTS} is missing; a .bin file is a pickle, which can run code, so is not read"
+        )
 
     rank, alpha = fields.size("r", 8), fields.get("lora_alpha", float, 8.0)
     if fields.get("use_rslora", bool, False):
@@ -103,7 +123,9 @@ def _read_peft(folder: Path, config: ModelConfig) -> tuple[LoraConfig, Factors]:
     listed = settings.get("target_modules")
     if isinstance(listed, list) and not any("." in str(name) for name in listed):
         if odd := set(map(str, listed)).symmetric_difference(lora.targets):
-            raise ValueError(f"target_modules and the stored tensors disagree about {', '.join(sorted(odd))}")
+            raise ValueError(
+                f"target_modules and the stored tensors disagree about {', '.join(sorted(odd))}"
+            )
         whole = settings.get("layers_to_transform") is None and not settings.get("exclude_modules")
         if whole and (absent := _factor_shapes(config, lora).keys() - factors.keys()):
             raise ValueError(f"{peft_name(min(absent))} is missing; was it made for another model?")
@@ -113,23 +135,39 @@ def _read_peft(folder: Path, config: ModelConfig) -> tuple[LoraConfig, Factors]:
 def _read_gguf(path: Path, config: ModelConfig) -> tuple[LoraConfig, Factors]:
     file = read_gguf(path)
     fields = Fields(file.metadata)
-    if (fields.get("general.type", str, ""), fields.get("adapter.type", str, "")) != ("adapter", "lora"):
+    if (fields.get("general.type", str, ""), fields.get("adapter.type", str, "")) != (
+        "adapter",
+        "lora",
+    ):
         raise ValueError("this GGUF holds no LoRA adapter")
-    if (architecture := fields.get("general.architecture", str)) != ARCHITECTURES[config.architecture]:
+    if (architecture := fields.get("general.architecture", str)) != ARCHITECTURES[
+        config.architecture
+    ]:
         raise ValueError(f"it is for a {architecture} model, not a {config.architecture} one")
     for key, value in file.metadata.items():
         if key.endswith(("alora.invocation_tokens", "use_rslora")) and value is not False:
             raise ValueError(f"{key} is not supported")
 
-    rank = next((tensor.shape[0] for name, tensor in file.tensors.items() if name.endswith(".lora_a")), 1)
+    rank = next(
+        (tensor.shape[0] for name, tensor in file.tensors.items() if name.endswith(".lora_a")), 1
+    )
     factors = _match(file.tensors, gguf_adapter_name, config, rank)
-    factors |= {path: rows_from_gguf(rows, path, config) for path, rows in factors.items() if path[-1] == "b"}
-    alpha = fields.get("adapter.lora.alpha", float, 0.0) or float(rank)  # llama.cpp reads no alpha as a scale of 1.
+    factors |= {
+        path: rows_from_gguf(rows, path, config)
+        for path, rows in factors.items()
+        if path[-1] == "b"
+    }
+    alpha = fields.get("adapter.lora.alpha", float, 0.0) or float(
+        rank
+    )  # llama.cpp reads no alpha as a scale of 1.
     return LoraConfig(rank, alpha, _targets(factors)), factors
 
 
 def _match(
-    tensors: Mapping[str, StoredTensor], name_of: Callable[[ParamPath], str], config: ModelConfig, rank: int
+    tensors: Mapping[str, StoredTensor],
+    name_of: Callable[[ParamPath], str],
+    config: ModelConfig,
+    rank: int,
 ) -> Factors:
     shapes = _factor_shapes(config, LoraConfig(rank))
     paths = {name_of(path): path for path in shapes}
@@ -138,9 +176,13 @@ def _match(
     factors = {}
     for name, tensor in tensors.items():
         if (path := paths.get(name)) is None:
-            raise ValueError(f"{name} matches none of this model's layers that adapt: {', '.join(LORA_TARGETS)}")
+            raise ValueError(
+                f"{name} matches none of this model's layers that adapt: {', '.join(LORA_TARGETS)}"
+            )
         if tensor.shape != shapes[path]:
-            raise ValueError(f"{name} has the shape {tensor.shape}, but this model at rank {rank} needs {shapes[path]}")
+            raise ValueError(
+                f"{name} has the shape {tensor.shape}, but this model at rank {rank} needs {shapes[path]}"
+            )
         if (partner := name_of((*path[:-1], "b" if path[-1] == "a" else "a"))) not in tensors:
             raise ValueError(f"{partner} is missing")
         factors[path] = tensor.dense()

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 REQUIRED: Any = object()
-DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", np.ndarray: "an array"}
+DESCRIPTIONS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    np.ndarray: "an array",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,9 @@ class Fields:
         elif kind is int and type(value) is float and value.is_integer():
             value = int(value)
         if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-            raise ValueError(f"{key} should be {DESCRIPTIONS.get(kind, f'a {kind.__name__}')}, not {value!r:.60}")
+            raise ValueError(
+                f"{key} should be {DESCRIPTIONS.get(kind, f'a {kind.__name__}')}, not {value!r:.60}"
+            )
         return value
 
     def above(self, bound: float, key: str, default: Any = REQUIRED) -> float:

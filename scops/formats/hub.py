@@ -28,11 +28,19 @@ def download(repo: str, names: list[str]) -> Path:
     """A folder with those of the files that the repository has. Offline, the cache answers."""
     patterns = [glob.escape(name) for name in names]
     try:
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, tqdm_class=_LateBar))
+        return Path(
+            huggingface_hub.snapshot_download(repo, allow_patterns=patterns, tqdm_class=_LateBar)
+        )
     except errors.GatedRepoError:
-        raise UserError(f"{repo} is gated: accept its terms on the Hub, then run `hf auth login`") from None
+        raise UserError(
+            f"{repo} is gated: accept its terms on the Hub, then run `hf auth login`"
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(f"{repo} is neither a local path nor a model on the Hugging Face Hub") from None
+        raise UserError(
+            f"{repo} is neither a local path nor a model on the Hugging Face Hub"
+        ) from None
     except (OSError, errors.HTTPError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{repo} is not a local path, and could not be downloaded: {reason}") from None
+        raise UserError(
+            f"{repo} is not a local path, and could not be downloaded: {reason}"
+        ) from None

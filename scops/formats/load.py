@@ -43,7 +43,11 @@ def load_model(
     """
     path = _locate_model(source)
     if is_run(path):
-        model = load_run(path, load_model) if quantize else load_run(path, load_model, dtype=dtype, mesh=mesh)
+        model = (
+            load_run(path, load_model)
+            if quantize
+            else load_run(path, load_model, dtype=dtype, mesh=mesh)
+        )
     else:
         stored, tokenizer = _open(path)
         # The quantizer reads the file itself, so that the dense model is never whole on the device.
@@ -53,11 +57,15 @@ def load_model(
     if quantize:
         if any(isinstance(value, QuantizedWeight) for value in flatten_dict(model.params).values()):
             logger.warning("%s is quantized already: its packed matrices stay as they are.", source)
-        params = quantize_params(model.params, model.config, quantize, functools.partial(place, dtype=dtype, mesh=mesh))
+        params = quantize_params(
+            model.params, model.config, quantize, functools.partial(place, dtype=dtype, mesh=mesh)
+        )
         model = dataclasses.replace(model, params=params)
     if adapter:
         if model.lora:
-            raise UserError(f"{source} has an adapter already; export it merged before adding another")
+            raise UserError(
+                f"{source} has an adapter already; export it merged before adding another"
+            )
         lora, lora_params = read_adapter(str(adapter), model.config)
         model = dataclasses.replace(model, lora=lora, lora_params=jax.device_put(lora_params))
     return model
@@ -88,11 +96,15 @@ def _open(path: Path) -> tuple[StoredModel, Tokenizer | None]:
     elif (path / CONFIG).exists():
         stored, tokenizer = open_hf_model(path), Tokenizer.load(path)
     elif (path / ADAPTER_CONFIG).exists():
-        raise UserError(f"{path} is an adapter: name its base as the model, and pass this as --adapter")
+        raise UserError(
+            f"{path} is an adapter: name its base as the model, and pass this as --adapter"
+        )
     else:
         hint = "".join(f"; did you mean {file}?" for file in sorted(path.glob("*.gguf"))[:1])
         raise UserError(f"{path} is not a model: it has no {CONFIG}, and is not a run folder{hint}")
     if tokenizer and tokenizer.vocab_size > stored.config.vocab_size:
-        sizes = f"{tokenizer.vocab_size} tokens, but its embedding only {stored.config.vocab_size} rows"
+        sizes = (
+            f"{tokenizer.vocab_size} tokens, but its embedding only {stored.config.vocab_size} rows"
+        )
         raise UserError(f"{path}: its tokenizer has {sizes}")
     return stored, tokenizer

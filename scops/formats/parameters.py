@@ -27,7 +27,12 @@ logger = logging.getLogger(__name__)
 
 ParamPath = tuple[str, ...]
 Shape = tuple[int, ...]
-FLOATS: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+FLOATS: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+}
 MAX_THREADS = 8
 
 
@@ -51,14 +56,22 @@ class StoredTensor(NamedTuple):
 def map_file(path: Path) -> np.ndarray:
     """A file's bytes, which are read only when they are touched."""
     try:
-        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
+        return (
+            np.asarray(np.memmap(path, np.uint8, "r"))
+            if path.stat().st_size
+            else np.empty(0, np.uint8)
+        )
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
 def parameter_shapes(config: ModelConfig) -> Iterator[tuple[ParamPath, Shape]]:
     """Lazily, since a damaged config may ask for a billion layers."""
-    width, queries, keys = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
+    width, queries, keys = (
+        config.width,
+        config.heads * config.head_dim,
+        config.kv_heads * config.head_dim,
+    )
     yield ("embed_tokens", "weight"), (config.vocab_size, width)
     for layer in (f"layers_{index}" for index in range(config.layers)):
         yield (layer, "input_layernorm", "weight"), (width,)
@@ -80,7 +93,10 @@ def parameter_shapes(config: ModelConfig) -> Iterator[tuple[ParamPath, Shape]]:
 
 
 def match_tensors(
-    config: ModelConfig, tensors: Mapping[str, StoredTensor], name_of: Callable[[ParamPath], str], origin: Path
+    config: ModelConfig,
+    tensors: Mapping[str, StoredTensor],
+    name_of: Callable[[ParamPath], str],
+    origin: Path,
 ) -> dict[ParamPath, StoredTensor]:
     """Each parameter's tensor. One that is missing, misshapen or left over means that this is another model."""
     matched, unused = {}, dict(tensors)
@@ -90,9 +106,13 @@ def match_tensors(
             raise UserError(f"{origin} lacks the tensor {name}")
         matched[path] = unused.pop(name)
         if matched[path].shape != shape:
-            raise UserError(f"{origin}: {name} has the shape {matched[path].shape}, but its config calls for {shape}")
+            raise UserError(
+                f"{origin}: {name} has the shape {matched[path].shape}, but its config calls for {shape}"
+            )
     if unused:
-        names = ", ".join(list(unused)[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
+        names = ", ".join(list(unused)[:3]) + (
+            f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+        )
         raise UserError(
             f"{origin} holds tensors that a {config.architecture} model of this config has no use for: {names}"
         )
@@ -104,15 +124,24 @@ class StoredModel(NamedTuple):
 
     config: ModelConfig
     tensors: dict[ParamPath, StoredTensor]
-    reorder: Callable[[np.ndarray, ParamPath], np.ndarray] = lambda rows, path: rows  # into the model's order
+    reorder: Callable[[np.ndarray, ParamPath], np.ndarray] = lambda rows, path: (
+        rows
+    )  # into the model's order
 
     def load(
         self, dtype: DTypeLike | None, mesh: Mesh | None = None, *, on_host: bool = False
     ) -> tuple[dict[str, Any], str]:
         """The parameters, and their fingerprint. With `on_host`, floats stay views of the file."""
         kinds = Counter(tensor.kind for tensor in self.tensors.values())
-        if unpacked := [f"{n} {kind}" for kind, n in kinds.items() if kind not in (*FLOATS, *QuantizedWeight.KINDS)]:
-            logger.warning("No kernel reads these tensors packed, so they are dequantized: %s.", ", ".join(unpacked))
+        if unpacked := [
+            f"{n} {kind}"
+            for kind, n in kinds.items()
+            if kind not in (*FLOATS, *QuantizedWeight.KINDS)
+        ]:
+            logger.warning(
+                "No kernel reads these tensors packed, so they are dequantized: %s.",
+                ", ".join(unpacked),
+            )
         device = jax.config.jax_default_device  # Other threads do not inherit it.
 
         def load_one(path: ParamPath) -> tuple[Any, int]:
@@ -132,10 +161,15 @@ class StoredModel(NamedTuple):
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
             loaded = dict(zip(by_size, pool.map(load_one, by_size), strict=True))
         values, checksums = zip(*(loaded[path] for path in self.tensors), strict=True)
-        return unflatten_dict(dict(zip(self.tensors, values, strict=True))), self._fingerprint(checksums)
+        return unflatten_dict(dict(zip(self.tensors, values, strict=True))), self._fingerprint(
+            checksums
+        )
 
     def _fingerprint(self, checksums: tuple[int, ...]) -> str:
-        config, tensors = self.config, [(tensor.kind, tensor.shape) for tensor in self.tensors.values()]
+        config, tensors = (
+            self.config,
+            [(tensor.kind, tensor.shape) for tensor in self.tensors.values()],
+        )
         scaling = config.rope_scaling and (config.rope_scaling.type, config.rope_scaling.factor)
         described = tensors, checksums, config.heads, config.norm_eps, config.rope_theta, scaling
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
@@ -152,7 +186,9 @@ def place[Tree](params: Tree, dtype: DTypeLike | None, mesh: Mesh | None = None)
     return jax.tree.map(one, params, is_leaf=is_packed)
 
 
-def _place_dense(values: np.ndarray | jax.Array, dtype: DTypeLike | None, mesh: Mesh | None) -> jax.Array:
+def _place_dense(
+    values: np.ndarray | jax.Array, dtype: DTypeLike | None, mesh: Mesh | None
+) -> jax.Array:
     if values.ndim == 1:
         dtype = jnp.float32
     elif dtype is None:

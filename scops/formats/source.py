@@ -33,7 +33,11 @@ def locate(source: str | Path, *, weights: bool = True) -> Path:
     if path := _local(source):
         return path
     match = HUB_SOURCE.fullmatch(str(source))
-    if not match or (not match["file"] and match["repo"].lower().endswith(".gguf") and Path(source).parent.is_dir()):
+    if not match or (
+        not match["file"]
+        and match["repo"].lower().endswith(".gguf")
+        and Path(source).parent.is_dir()
+    ):
         raise UserError(f"{source} does not exist")
     if match["file"]:
         return _download_file(match["repo"], match["file"])
@@ -42,7 +46,9 @@ def locate(source: str | Path, *, weights: bool = True) -> Path:
     except UserError as error:
         if not (path := Path(source)).parent.is_dir():
             raise
-        near = difflib.get_close_matches(path.name, [other.name for other in path.parent.iterdir()], 1)
+        near = difflib.get_close_matches(
+            path.name, [other.name for other in path.parent.iterdir()], 1
+        )
         hint = f" Did you mean {path.with_name(near[0])}?" if near else ""
         raise UserError(f"{source} does not exist.{hint} As a hub id: {error}") from None
 
@@ -75,12 +81,16 @@ def _download_folder(repo: str, weights: bool) -> Path:
     if not weights or ((folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists()):
         return folder
     if not (folder / CONFIG).exists():
-        raise UserError(f"{repo} has no {CONFIG}; to load one of its GGUF files, write {repo}:FILE.gguf")
+        raise UserError(
+            f"{repo} has no {CONFIG}; to load one of its GGUF files, write {repo}:FILE.gguf"
+        )
     read_config(folder)  # Refuse another architecture before its weights are downloaded.
     return _download(repo, shard_names(folder) if (folder / INDEX).exists() else [WEIGHTS])
 
 
 def _download(repo: str, names: list[str]) -> Path:
-    from scops.formats.hub import download  # The Hub's client is slow to import, and a local model does not need it.
+    from scops.formats.hub import (
+        download,  # The Hub's client is slow to import, and a local model does not need it.
+    )
 
     return download(repo, names)

@@ -12,7 +12,10 @@ from model import Transformer
 from scops.formats import LoadedModel
 
 PROBE_LENGTH = 512
-PROBE_TOPICS = ("execmodel", "objects")  # Chapters of Python's language reference: real prose that needs no download.
+PROBE_TOPICS = (
+    "execmodel",
+    "objects",
+)  # Chapters of Python's language reference: real prose that needs no download.
 
 
 class Distance(NamedTuple):
@@ -28,23 +31,35 @@ def probe_tokens(model: LoadedModel) -> np.ndarray:
     """The start of the probe text, or seeded random ids for a model that has no tokenizer."""
     length = min(PROBE_LENGTH, model.config.max_length)
     if model.tokenizer is None:
-        return np.random.default_rng(0).integers(model.config.vocab_size, size=length, dtype=np.int32)
+        return np.random.default_rng(0).integers(
+            model.config.vocab_size, size=length, dtype=np.int32
+        )
     return np.array(model.tokenizer.encode(probe_text())[:length], np.int32)
 
 
-def predict(model: LoadedModel, tokens: np.ndarray, dtype: DTypeLike, kernels: str = "auto") -> np.ndarray:
+def predict(
+    model: LoadedModel, tokens: np.ndarray, dtype: DTypeLike, kernels: str = "auto"
+) -> np.ndarray:
     """Log-probabilities [length, vocabulary]. They are on the host, so two models need not fit on the device."""
-    return np.asarray(_log_probabilities(model.transformer(dtype, kernels), model.variables, tokens))
+    return np.asarray(
+        _log_probabilities(model.transformer(dtype, kernels), model.variables, tokens)
+    )
 
 
 @partial(jax.jit, static_argnames="transformer")
-def _log_probabilities(transformer: Transformer, variables: dict[str, Any], tokens: jax.Array) -> jax.Array:
+def _log_probabilities(
+    transformer: Transformer, variables: dict[str, Any], tokens: jax.Array
+) -> jax.Array:
     logits: Any = transformer.apply(variables, tokens[None])
     return jax.nn.log_softmax(logits[0])
 
 
 def distance(reference: np.ndarray, other: np.ndarray) -> Distance:
     """KL(reference ‖ other), from two results of `predict`."""
-    kl = np.mean([np.exp(p, dtype=np.float64) @ (p - q) for p, q in zip(reference, other, strict=True)])
+    kl = np.mean(
+        [np.exp(p, dtype=np.float64) @ (p - q) for p, q in zip(reference, other, strict=True)]
+    )
     agreement = np.mean(reference.argmax(axis=1) == other.argmax(axis=1))
-    return Distance(float(np.maximum(kl, 0)), float(agreement))  # Rounding can take a tiny KL below zero.
+    return Distance(
+        float(np.maximum(kl, 0)), float(agreement)
+    )  # Rounding can take a tiny KL below zero.

@@ -33,9 +33,13 @@ class Completion:
     ids: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: Literal["stop", "length"] = "length"
-    first_token_seconds: float = 0.0  # This and `seconds` count from the batch's start, compiling included.
+    first_token_seconds: float = (
+        0.0  # This and `seconds` count from the batch's start, compiling included.
+    )
     seconds: float = 0.0
-    tokens_per_second: float | None = None  # of steady decoding; None for a row too short to show it
+    tokens_per_second: float | None = (
+        None  # of steady decoding; None for a row too short to show it
+    )
 
 
 def complete(
@@ -101,7 +105,10 @@ class _Row:
         return text
 
     def _record_timings(self) -> None:
-        self.completion.first_token_seconds, self.completion.seconds = self.arrivals[0][1], self.arrivals[-1][1]
+        self.completion.first_token_seconds, self.completion.seconds = (
+            self.arrivals[0][1],
+            self.arrivals[-1][1],
+        )
         # The second arrival waited for the decode loop to compile, and the last is cut short.
         if len(steady := self.arrivals[1:-1]) > 1:
             (tokens_before, start), (tokens, end) = steady[0], steady[-1]

@@ -32,7 +32,12 @@ class Engine:
     vocab_size: int | None = None
 
     def stream(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, *, max_tokens: int, stop_ids: Collection[int] = ()
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        *,
+        max_tokens: int,
+        stop_ids: Collection[int] = (),
     ) -> Iterator[list[list[int]]]:
         """Continue the prompts as one batch, and yield each row's new ids as they come: one, then several at a time.
 
@@ -45,12 +50,20 @@ class Engine:
             fresh = []
             for row, ids in enumerate(np.asarray(chunk)[: len(prompts)].tolist()):
                 ids = ids[: room[row]]
-                stop = next((index + 1 for index, token in enumerate(ids) if token in stop_ids), None)
+                stop = next(
+                    (index + 1 for index, token in enumerate(ids) if token in stop_ids), None
+                )
                 room[row] = 0 if stop else room[row] - len(ids)
                 fresh.append(ids[:stop])
             if any(NOT_FINITE in ids for ids in fresh):
-                cause = "float16 overflowed; try bfloat16" if self.model.dtype == jnp.float16 else "check its weights"
-                raise UserError(f"the model's logits are not finite, so no token can be chosen: {cause}")
+                cause = (
+                    "float16 overflowed; try bfloat16"
+                    if self.model.dtype == jnp.float16
+                    else "check its weights"
+                )
+                raise UserError(
+                    f"the model's logits are not finite, so no token can be chosen: {cause}"
+                )
             yield fresh
             if not any(room):
                 return
@@ -61,11 +74,18 @@ class Engine:
         packed = [leaf for leaf in jax.tree.leaves(self.variables, is_packed) if is_packed(leaf)]
         if not packed or jax.default_backend() != "cpu":
             return self.variables
-        size = sum(math.prod(weight.shape) for weight in packed) * jnp.dtype(self.model.dtype).itemsize
+        size = (
+            sum(math.prod(weight.shape) for weight in packed) * jnp.dtype(self.model.dtype).itemsize
+        )
         if size > host_memory() // 2:
-            logger.warning("Expanded, the weights would take %.1f GiB. They stay packed, which is slow.", size / 2**30)
+            logger.warning(
+                "Expanded, the weights would take %.1f GiB. They stay packed, which is slow.",
+                size / 2**30,
+            )
             return self.variables
-        logger.info("Expanding the quantized weights to %.0f MiB, which is faster on a CPU.", size / 2**20)
+        logger.info(
+            "Expanding the quantized weights to %.0f MiB, which is faster on a CPU.", size / 2**20
+        )
         return jax.tree.map(
             lambda leaf: leaf.dequantize(self.model.dtype) if is_packed(leaf) else leaf,
             self.variables,
@@ -80,12 +100,18 @@ class Engine:
         if len(prompt) == 0:
             raise UserError("the prompt is empty, so there is nothing to continue")
         if len(prompt) >= config.max_length:
-            raise UserError(f"a prompt of {len(prompt)} tokens fills the model's context of {config.max_length}")
+            raise UserError(
+                f"a prompt of {len(prompt)} tokens fills the model's context of {config.max_length}"
+            )
         if strays := [token for token in prompt if not 0 <= token < config.vocab_size]:
-            raise UserError(f"the token id {strays[0]} is outside the model's vocabulary of {config.vocab_size}")
+            raise UserError(
+                f"the token id {strays[0]} is outside the model's vocabulary of {config.vocab_size}"
+            )
         return min(max_tokens, config.max_length - len(prompt))
 
-    def _chunks(self, prompts: Sequence[Sequence[int]], sampling: Sampling, count: int) -> Iterator[jax.Array]:
+    def _chunks(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, count: int
+    ) -> Iterator[jax.Array]:
         """At least `count` tokens for every row, in arrays [rows, steps]."""
         steps = steps_per_call()
         calls = -(-(count - 1) // steps)
@@ -99,7 +125,9 @@ class Engine:
         last = chunk[:, 0]
         for call in range(calls):
             previous = chunk
-            chunk, last, cache = decode_steps(self.model, self.vocab_size, steps, self.ready, last, cache, sampler)
+            chunk, last, cache = decode_steps(
+                self.model, self.vocab_size, steps, self.ready, last, cache, sampler
+            )
             if call:
                 yield previous  # The host reads these while the device makes the next.
         if calls:
@@ -128,13 +156,17 @@ def _padded(prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
 
 
 @partial(jax.jit, static_argnames=("model", "capacity"), compiler_options=CUBLAS_ONLY)
-def _prefill(model: Transformer, capacity: int, variables: Any, tokens: jax.Array, lengths: jax.Array) -> Any:
+def _prefill(
+    model: Transformer, capacity: int, variables: Any, tokens: jax.Array, lengths: jax.Array
+) -> Any:
     cache = KVCache.empty(model.config, len(tokens), capacity, model.dtype)
     return model.apply(variables, tokens, lengths, cache, method="prefill")
 
 
 @partial(jax.jit, static_argnames="vocab_size")
-def _first_tokens(vocab_size: int | None, logits: jax.Array, lengths: jax.Array, sampler: Sampler | None) -> jax.Array:
+def _first_tokens(
+    vocab_size: int | None, logits: jax.Array, lengths: jax.Array, sampler: Sampler | None
+) -> jax.Array:
     return next_tokens(logits[:, :vocab_size], lengths, sampler)[:, None]
 
 
@@ -153,8 +185,12 @@ def decode_steps(
 
     def step(index: jax.Array, state: Any) -> Any:
         chunk, last, cache = state
-        logits, cache = decode(variables, jnp.maximum(last, 0), cache)  # NOT_FINITE is no id to look up.
+        logits, cache = decode(
+            variables, jnp.maximum(last, 0), cache
+        )  # NOT_FINITE is no id to look up.
         last = next_tokens(logits[:, :vocab_size], cache.lengths, sampler)
         return jnp.where(jnp.arange(steps) == index, last[:, None], chunk), last, cache
 
-    return jax.lax.fori_loop(0, steps, step, (jnp.zeros((len(last), steps), jnp.int32), last, cache))
+    return jax.lax.fori_loop(
+        0, steps, step, (jnp.zeros((len(last), steps), jnp.int32), last, cache)
+    )

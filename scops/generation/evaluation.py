@@ -31,16 +31,24 @@ def evaluate(model: Transformer, variables: Mapping[str, Any], batches: Iterable
     sums, tokens, vocab_size = [], 0, model.config.vocab_size
     for batch in batches:
         if (largest := max(batch.tokens.max(), batch.targets.max())) >= vocab_size:
-            raise UserError(f"the token id {largest} is outside the model's vocabulary of {vocab_size}")
+            raise UserError(
+                f"the token id {largest} is outside the model's vocabulary of {vocab_size}"
+            )
         if batch.mask.any():
             sums.append(_loss(model, variables, _trimmed(batch)))
             tokens += int(batch.mask.sum())
-            jax.block_until_ready(sums[-2:-1])  # Stay one batch ahead of the device, not a whole file.
+            jax.block_until_ready(
+                sums[-2:-1]
+            )  # Stay one batch ahead of the device, not a whole file.
     if not tokens:
-        raise UserError("there is nothing to score: a text needs two tokens, and a conversation a reply")
+        raise UserError(
+            "there is nothing to score: a text needs two tokens, and a conversation a reply"
+        )
     total = np.sum(jax.device_get(sums), dtype=np.float64)
     if not np.isfinite(total):
-        raise UserError("the model's loss is not finite: check its weights, or, in float16, try bfloat16")
+        raise UserError(
+            "the model's loss is not finite: check its weights, or, in float16, try bfloat16"
+        )
     return Score(tokens, float(total / tokens))
 
 

@@ -15,7 +15,10 @@ OPENS_AN_OBJECT = re.compile(r'\s*\[?\s*\{\s*"')
 
 def read_prompts(path: Path) -> dict[str, str | list[Message]]:
     """Texts to continue and conversations to answer, in order, each under its place in the file."""
-    prompts = {f"{path}:{line} (prompt {count})": row for count, (line, row) in enumerate(_rows(DataFile(path)), 1)}
+    prompts = {
+        f"{path}:{line} (prompt {count})": row
+        for count, (line, row) in enumerate(_rows(DataFile(path)), 1)
+    }
     if not prompts:
         raise UserError(f"{path} holds no prompts")
     return prompts
@@ -31,7 +34,11 @@ def _rows(file: DataFile) -> Iterator[tuple[int, str | list[Message]]]:
                 raise UserError(f"{file.path}:{line}: {error}") from None
     else:
         with file.open_text() as stream:
-            yield from ((line, text.removesuffix("\n")) for line, text in enumerate(stream, 1) if text.strip())
+            yield from (
+                (line, text.removesuffix("\n"))
+                for line, text in enumerate(stream, 1)
+                if text.strip()
+            )
 
 
 def _prompt(row: Any, shapes: RowShapes) -> str | list[Message]:
@@ -41,7 +48,9 @@ def _prompt(row: Any, shapes: RowShapes) -> str | list[Message]:
     if isinstance(row, dict) and not shapes.match([name.lower() for name in row]):
         fields = {name.lower(): value for name, value in row.items()}
         if not (column := shapes.match([*fields, "response"])):
-            raise BrokenRow(f'expected a "prompt" or "messages", but found {", ".join(row) or "no fields"}')
+            raise BrokenRow(
+                f'expected a "prompt" or "messages", but found {", ".join(row) or "no fields"}'
+            )
         is_chat = (
             column["prompt"] != "prompt"
             or isinstance(fields["prompt"], list)

@@ -18,7 +18,9 @@ from scops.errors import UserError
 NOT_FINITE = -1  # stands for the token of a row whose logits hold a NaN or an infinity
 _BINS = 4096
 _DEEPEST = 32.0  # nats; a float32 draw cannot reach a token this far below the likeliest
-_LEVELS_PER_NAT = _BINS**2 / _DEEPEST  # so probabilities within two parts in a million may count as tied
+_LEVELS_PER_NAT = (
+    _BINS**2 / _DEEPEST
+)  # so probabilities within two parts in a million may count as tied
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
-            raise UserError(f"the temperature must be 0 or more, and finite, not {self.temperature}")
+            raise UserError(
+                f"the temperature must be 0 or more, and finite, not {self.temperature}"
+            )
         if self.top_k < 0:
             raise UserError(f"top-k must be 0 (no limit) or more, not {self.top_k}")
         if not 0 < self.top_p <= 1:
@@ -60,7 +64,10 @@ class Sampler(NamedTuple):
         top_k = sampling.top_k if 0 < sampling.top_k < 2**24 else math.inf
         top_p = sampling.top_p if sampling.top_p < 1 else math.inf
         temperature = min(max(sampling.temperature, 1e-30), 1e30)
-        filters = [np.full(rows, value, np.float32) for value in (temperature, top_k, top_p, sampling.min_p)]
+        filters = [
+            np.full(rows, value, np.float32)
+            for value in (temperature, top_k, top_p, sampling.min_p)
+        ]
         seeds = np.array([(sampling.seed + row) % 2**32 for row in range(rows)], np.uint32)
         return cls(*jax.device_put([*filters, seeds]))
 
@@ -95,7 +102,12 @@ def _level_that_reaches(goal: jax.Array, levels: jax.Array, weights: jax.Array) 
     """The first level at which the weights down to it add up to `goal`; past the last one if they never do."""
 
     def totals(bins: jax.Array) -> jax.Array:
-        return jnp.zeros(_BINS).at[bins].add(weights, mode="drop", wrap_negative_indices=False).cumsum()
+        return (
+            jnp.zeros(_BINS)
+            .at[bins]
+            .add(weights, mode="drop", wrap_negative_indices=False)
+            .cumsum()
+        )
 
     coarse = totals(levels // _BINS)
     start = (coarse < goal).sum() * _BINS

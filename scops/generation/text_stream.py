@@ -11,7 +11,9 @@ class TextStream:
     It holds back a character whose bytes have not all come, and text that may become a stop string.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, mid_text: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, mid_text: bool = False
+    ) -> None:
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, stops
         # SentencePiece drops the space that opens a text, so later tokens are decoded after a stand-in for the rest.
@@ -25,7 +27,9 @@ class TextStream:
         self._pending.append(token)
         text = self._pending_text()
         # SentencePiece decodes a run of byte tokens as a whole.
-        if text.endswith("\ufffd") or BYTE_TOKEN.fullmatch(self._tokenizer.backend.id_to_token(token) or ""):
+        if text.endswith("\ufffd") or BYTE_TOKEN.fullmatch(
+            self._tokenizer.backend.id_to_token(token) or ""
+        ):
             # Nothing settles yet, unless a stop string is already whole: a newline may be a byte token.
             stops_here = any(stop in self._held + text.rstrip("\ufffd") for stop in self._stops)
             return self.finish() if stops_here else ""
@@ -33,7 +37,10 @@ class TextStream:
         if self.stopped:
             return text
         starts = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
-        cut = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        cut = next(
+            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)),
+            len(text),
+        )
         self._held = text[cut:]
         return text[:cut]
 

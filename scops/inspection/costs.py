@@ -21,7 +21,13 @@ _PLACES = {
     "head and loss": r"Transformer\.loss",
 }
 # A fusion is named after the first of these that it holds.
-_KINDS = {"dot": "matmul", "scatter": "scatter", "gather": "gather", "reduce": "reduce", "reduce-window": "reduce"}
+_KINDS = {
+    "dot": "matmul",
+    "scatter": "scatter",
+    "gather": "gather",
+    "reduce": "reduce",
+    "reduce-window": "reduce",
+}
 _KINDS |= {"dynamic-update-slice": "update"}
 _COLLECTIVE = re.compile(r"all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute")
 _MOVES = {"parameter", "bitcast", "tuple", "copy", "transpose", "slice", "concatenate", "reshape"}
@@ -45,30 +51,59 @@ class Cost(NamedTuple):
 
 def cost_of(instruction: Instruction, program: Program, occupancy: Occupancy) -> Cost:
     if call := program.custom_call(instruction):
-        return Cost(*_label(call.scope, kind := kernel_name(call)), *_call_work(call, kind, program, occupancy))
+        return Cost(
+            *_label(call.scope, kind := kernel_name(call)),
+            *_call_work(call, kind, program, occupancy),
+        )
 
     body = program.body(instruction)
     dots = [inner for inner in body if inner.opcode == "dot"]
-    scope = next((scope for inner in [*dots, instruction, *reversed(body)] if "/" in (scope := inner.scope)), "")
+    scope = next(
+        (scope for inner in [*dots, instruction, *reversed(body)] if "/" in (scope := inner.scope)),
+        "",
+    )
     scope = scope or _scope_of_inputs(instruction, program)
     opcodes = {inner.opcode for inner in body}
-    plain = "collective" if any(map(_COLLECTIVE.match, opcodes)) else "copy" if opcodes <= _MOVES else "elementwise"
+    plain = (
+        "collective"
+        if any(map(_COLLECTIVE.match, opcodes))
+        else "copy"
+        if opcodes <= _MOVES
+        else "elementwise"
+    )
     kind = next((kind for opcode, kind in _KINDS.items() if opcode in opcodes), plain)
-    return Cost(*_label(scope, kind), sum(_matmul_flops(dot, program) for dot in dots), _traffic(instruction, program))
+    return Cost(
+        *_label(scope, kind),
+        sum(_matmul_flops(dot, program) for dot in dots),
+        _traffic(instruction, program),
+    )
 
 
 def _scope_of_inputs(instruction: Instruction, program: Program) -> str:
     """XLA drops the scope of some instructions that it rewrites. A weight's path says the most about them."""
     scopes = [program.source(name).scope for name in instruction.operands]
-    return max(scopes, key=lambda scope: ("'params" in scope, "layers_" in scope, bool(scope)), default="")
+    return max(
+        scopes, key=lambda scope: ("'params" in scope, "layers_" in scope, bool(scope)), default=""
+    )
 
 
 def _label(scope: str, kind: str) -> tuple[str, str]:
     if in_layer := re.search(r"\b(layers_\d+)\b(?:.*?\b(self_attn|mlp|\w+_layernorm)\b)?", scope):
-        layer, part = in_layer[1], "norm" if (in_layer[2] or "").endswith("norm") else in_layer[2] or "layer"
+        layer, part = (
+            in_layer[1],
+            "norm" if (in_layer[2] or "").endswith("norm") else in_layer[2] or "layer",
+        )
     else:
-        layer = part = next((place for place, pattern in _PLACES.items() if re.search(pattern, scope)), "other")
-    direction = ", recomputed" if "rematted_computation" in scope else ", backward" if "transpose(" in scope else ""
+        layer = part = next(
+            (place for place, pattern in _PLACES.items() if re.search(pattern, scope)), "other"
+        )
+    direction = (
+        ", recomputed"
+        if "rematted_computation" in scope
+        else ", backward"
+        if "transpose(" in scope
+        else ""
+    )
     return layer, f"{part}: {kind}{'' if direction[2:] in kind else direction}"
 
 
@@ -83,27 +118,41 @@ def kernel_name(call: Instruction) -> str:
     return "matmul" if "cublas" in target else target
 
 
-def _call_work(call: Instruction, kind: str, program: Program, occupancy: Occupancy) -> tuple[float, float]:
+def _call_work(
+    call: Instruction, kind: str, program: Program, occupancy: Occupancy
+) -> tuple[float, float]:
     inputs = program.inputs(call)
     nbytes = _total([*inputs, *call.outputs])
     match kind:
         case "matmul":  # Its other output is cuBLAS's workspace.
             return _matmul_flops(call, program), nbytes - _total(call.outputs[1:])
-        case "attention_forward" | "attention_backward":  # Two products, or five, of queries [batch, length, ...].
+        case (
+            "attention_forward" | "attention_backward"
+        ):  # Two products, or five, of queries [batch, length, ...].
             products = 2 if kind == "attention_forward" else 5
             return 2 * products * inputs[0].size * inputs[0].dims[1] * occupancy.scores, nbytes
-        case "cache_attention":  # Queries [batch, KV heads, rows, dim] over slots [batch, KV heads, capacity, dim].
+        case (
+            "cache_attention"
+        ):  # Queries [batch, KV heads, rows, dim] over slots [batch, KV heads, capacity, dim].
             queries, keys = inputs[:2]
-            return 4 * queries.size * keys.dims[2] * occupancy.cache, nbytes - 2 * keys.nbytes * (1 - occupancy.cache)
+            return 4 * queries.size * keys.dims[2] * occupancy.cache, nbytes - 2 * keys.nbytes * (
+                1 - occupancy.cache
+            )
         case "quantized_matvec":  # Codes are words [tiles, bits, ...].
-            weights = sum(32 * s.size // s.dims[1] for s in inputs if s.dtype == "s32" and len(s.dims) == 4)
+            weights = sum(
+                32 * s.size // s.dims[1] for s in inputs if s.dtype == "s32" and len(s.dims) == 4
+            )
             return 2 * weights * call.outputs[0].dims[0], nbytes
     return 0, nbytes
 
 
 def _matmul_flops(matmul: Instruction, program: Program) -> int:
     axes = re.findall(r"\d+", matmul.attribute(r'lhs_contracting_dim\w+"?[=:][{\[]([^}\]]*)'))
-    return 2 * matmul.outputs[0].size * math.prod(program.inputs(matmul)[0].dims[int(axis)] for axis in axes)
+    return (
+        2
+        * matmul.outputs[0].size
+        * math.prod(program.inputs(matmul)[0].dims[int(axis)] for axis in axes)
+    )
 
 
 def _traffic(instruction: Instruction, program: Program) -> int:
@@ -127,7 +176,9 @@ def _traffic(instruction: Instruction, program: Program) -> int:
         return min(whole, parts)
 
     updates = [inner for inner in body if inner.opcode in _WRITE_A_PART]
-    written = [program.inputs(update)[_WRITE_A_PART[update.opcode]] for update in updates] or instruction.outputs
+    written = [
+        program.inputs(update)[_WRITE_A_PART[update.opcode]] for update in updates
+    ] or instruction.outputs
     return sum(map(read, sources)) + _total(written)
 
 

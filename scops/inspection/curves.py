@@ -10,14 +10,21 @@ from typing import Any
 from scops.errors import UserError
 from scops.store.record import METRICS, read_metrics
 
-PANELS = {"loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate", "tokens_per_second": "Tokens a second"}
+PANELS = {
+    "loss": "Loss",
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+    "tokens_per_second": "Tokens a second",
+}
 FORMATS = (".png", ".svg", ".pdf")
 STYLES = ("-", "--", ":", "-.")  # for when the ten colours run out
 
 type Line = dict[str, Any]
 
 
-def plot(runs: Sequence[str | Path], out: str | Path = "curves.png", *, by_tokens: bool = False) -> Path:
+def plot(
+    runs: Sequence[str | Path], out: str | Path = "curves.png", *, by_tokens: bool = False
+) -> Path:
     """Draw the runs' loss, gradient norm, learning rate and throughput into a PNG, SVG or PDF file."""
     if (out := Path(out).expanduser()).suffix.lower() not in FORMATS:
         raise UserError(f"{out} must end in one of {', '.join(FORMATS)}")
@@ -25,7 +32,9 @@ def plot(runs: Sequence[str | Path], out: str | Path = "curves.png", *, by_token
         raise UserError("give a list of one or more runs to plot")
     folders = list(dict.fromkeys(Path(run).expanduser().absolute() for run in runs))
     shared = os.path.commonpath([folder.parent for folder in folders])
-    figure = draw({os.path.relpath(folder, shared): _read(folder) for folder in folders}, by_tokens=by_tokens)
+    figure = draw(
+        {os.path.relpath(folder, shared): _read(folder) for folder in folders}, by_tokens=by_tokens
+    )
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, dpi=130)
     return out
@@ -41,9 +50,15 @@ def draw(runs: dict[str, list[Line]], *, by_tokens: bool = False) -> Any:
     for index, lines in enumerate(runs.values()):
         colour, style = f"C{index % 10}", STYLES[index // 10 % len(STYLES)]
         for name, panel in panels.items():
-            shown = lines[1:] or lines if name == "tokens_per_second" else lines  # The first step is a warm-up.
-            [curve] = panel.plot(*_series(shown, x, name), style, color=colour, lw=1.3, marker="." * (len(shown) < 3))
-        panels["loss"].plot(*_series(lines, x, "valid_loss"), "o", color=colour, markerfacecolor="white", ms=5)
+            shown = (
+                lines[1:] or lines if name == "tokens_per_second" else lines
+            )  # The first step is a warm-up.
+            [curve] = panel.plot(
+                *_series(shown, x, name), style, color=colour, lw=1.3, marker="." * (len(shown) < 3)
+            )
+        panels["loss"].plot(
+            *_series(lines, x, "valid_loss"), "o", color=colour, markerfacecolor="white", ms=5
+        )
         handles.append(curve)
 
     for name, panel in panels.items():
@@ -54,14 +69,18 @@ def draw(runs: dict[str, list[Line]], *, by_tokens: bool = False) -> Any:
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         by_run = [[line[name] for line in lines if line.get(name)] for lines in runs.values()]
         # Any rate starts near 0, so only its peak counts.
-        if _are_far_apart([max(values) for values in by_run if values] if name == "lr" else list(chain(*by_run))):
+        if _are_far_apart(
+            [max(values) for values in by_run if values] if name == "lr" else list(chain(*by_run))
+        ):
             panel.set_yscale("log")
         elif name != "loss":
             panel.set_ylim(0, 1.05 * panel.get_ylim()[1])
     panels["tokens_per_second"].yaxis.set_major_formatter(EngFormatter(sep=""))
     for name in ("lr", "tokens_per_second"):
         panels[name].set_xlabel(x)
-    legend = figure.legend(handles, list(runs), loc="outside upper center", ncols=min(len(runs), 5), frameon=False)
+    legend = figure.legend(
+        handles, list(runs), loc="outside upper center", ncols=min(len(runs), 5), frameon=False
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)  # A folder's name may hold dollar signs.
     return figure
@@ -74,7 +93,9 @@ def _are_far_apart(values: list[float]) -> bool:
 def _series(lines: list[Line], x: str, y: str) -> tuple[list[float], list[float]]:
     """A value that was not finite leaves a gap."""
     having = [line for line in lines if y in line]
-    return [line[x] for line in having], [math.nan if line[y] is None else line[y] for line in having]
+    return [line[x] for line in having], [
+        math.nan if line[y] is None else line[y] for line in having
+    ]
 
 
 def _read(folder: Path) -> list[Line]:

@@ -53,7 +53,9 @@ class Program:
                 name, result, opcode, operands = found.groups()
                 shapes = tuple(_shape(*parts) for parts in _SHAPE.findall(result))
                 names = tuple(re.findall(r"%([^\s,]+)", operands))
-                self.instructions[name] = Instruction(name, opcode, shapes, names, line[found.end() :])
+                self.instructions[name] = Instruction(
+                    name, opcode, shapes, names, line[found.end() :]
+                )
                 body.append(self.instructions[name])
         self._entry = body  # It is printed last.
         loops = [loop for loop in self.instructions.values() if loop.opcode == "while"]
@@ -77,11 +79,19 @@ class Program:
     def source(self, name: str) -> Instruction:
         """Where a value was made, past changes of its layout and the way into a loop."""
         value = self.instructions[name]
-        if value.opcode == "get-tuple-element" and (state := self._loop_inputs.get(value.operands[0])):
+        if value.opcode == "get-tuple-element" and (
+            state := self._loop_inputs.get(value.operands[0])
+        ):
             return (
-                self.source(state.operands[int(value.attribute(r"index=(\d+)"))]) if state.opcode == "tuple" else value
+                self.source(state.operands[int(value.attribute(r"index=(\d+)"))])
+                if state.opcode == "tuple"
+                else value
             )
-        return self.source(value.operands[0]) if len(value.operands) == 1 and not value.scope else value
+        return (
+            self.source(value.operands[0])
+            if len(value.operands) == 1 and not value.scope
+            else value
+        )
 
     def inputs(self, instruction: Instruction) -> list[Shape]:
         return [shape for name in instruction.operands for shape in self.instructions[name].outputs]
@@ -94,7 +104,9 @@ class Program:
 
     def custom_call(self, instruction: Instruction) -> Instruction | None:
         """The library's or Pallas's kernel that it is, or that it wraps."""
-        return next((inner for inner in self.body(instruction) if inner.opcode == "custom-call"), None)
+        return next(
+            (inner for inner in self.body(instruction) if inner.opcode == "custom-call"), None
+        )
 
     def fused(self, instruction: Instruction) -> list[Instruction]:
         """The instructions directly inside a fusion."""

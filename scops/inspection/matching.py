@@ -20,12 +20,18 @@ _CUBLAS_EPILOGUE = re.compile(r"splitKreduce|reduce_1Block")  # a second kernel 
 def match(kernels: list[Kernel], program: Program, calls: int) -> list[Kernel]:
     """The kernels of `calls` runs of the program, each with its instruction if that can be told."""
     kernels = sorted(kernels, key=lambda kernel: kernel.start)
-    fusions = {as_identifier(name): one for name, one in program.instructions.items() if one.opcode == "fusion"}
+    fusions = {
+        as_identifier(name): one
+        for name, one in program.instructions.items()
+        if one.opcode == "fusion"
+    }
     planned, launched = defaultdict(list), defaultdict(list)
     for instruction in program.schedule():
         planned[_family(instruction, program)].append(instruction.name)
     for index, kernel in enumerate(kernels):
-        launched[_family(fusions[kernel.name], program) if kernel.name in fusions else _library(kernel)].append(index)
+        launched[
+            _family(fusions[kernel.name], program) if kernel.name in fusions else _library(kernel)
+        ].append(index)
 
     names = [kernel.instruction for kernel in kernels]
     for family, indices in launched.items():
@@ -43,10 +49,18 @@ def _family(instruction: Instruction, program: Program) -> Hashable:
     """XLA gives equal fusions one kernel, named after one of them."""
     if call := program.custom_call(instruction):
         return kernel_name(call)
-    return (instruction.outputs, *program.inputs(instruction)) if instruction.opcode == "fusion" else None
+    return (
+        (instruction.outputs, *program.inputs(instruction))
+        if instruction.opcode == "fusion"
+        else None
+    )
 
 
 def _library(kernel: Kernel) -> str | None:
     if kernel.name.endswith(_MOSAIC) or kernel.name == _TRITON:
         return kernel.name.removesuffix(_MOSAIC)
-    return "matmul" if _CUBLAS.search(kernel.name) and not _CUBLAS_EPILOGUE.search(kernel.name) else None
+    return (
+        "matmul"
+        if _CUBLAS.search(kernel.name) and not _CUBLAS_EPILOGUE.search(kernel.name)
+        else None
+    )

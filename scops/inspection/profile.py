@@ -60,19 +60,42 @@ def profile(make_workload: Callable[[], Workload], folder: Path) -> Profile:
     trace, text = _record(work, folder), work.compiled.as_text() or ""
     (trace.parent / "program.hlo.gz").write_bytes(gzip.compress(text.encode(), compresslevel=1))
     peak, steps = peak_memory(), TRACED_CALLS * work.steps
-    work = work._replace(call=lambda: None)  # Its arrays make room for those that measure the limits.
+    work = work._replace(
+        call=lambda: None
+    )  # Its arrays make room for those that measure the limits.
     limits, program = measure_limits(work.dtype), Program(text)
 
     timeline = read_timeline(jax.profiler.ProfileData.from_file(str(trace)), program)
     if not timeline.kernels:
-        raise UserError(f"{trace} holds no kernels. On a GPU the profiler needs CUPTI, and leave to use it.")
+        raise UserError(
+            f"{trace} holds no kernels. On a GPU the profiler needs CUPTI, and leave to use it."
+        )
     timeline = timeline._replace(kernels=match(timeline.kernels, program, TRACED_CALLS))
     layers, ops = tabulate(timeline, program, work.occupancy, limits, steps)
-    counts = len(timeline.kernels), sum(kernel.in_graph for kernel in timeline.kernels), timeline.graphs
+    counts = (
+        len(timeline.kernels),
+        sum(kernel.in_graph for kernel in timeline.kernels),
+        timeline.graphs,
+    )
     kernels, in_graphs, graphs = (count / steps for count in counts)
-    title, device = f"{work.title}, in {jax.numpy.dtype(work.dtype)}", jax.local_devices()[0].device_kind
+    title, device = (
+        f"{work.title}, in {jax.numpy.dtype(work.dtype)}",
+        jax.local_devices()[0].device_kind,
+    )
     launches = kernels, in_graphs, graphs
-    return Profile(title, device, limits, step_seconds, work.tokens, layers, ops, *launches, work.memory, peak, trace)
+    return Profile(
+        title,
+        device,
+        limits,
+        step_seconds,
+        work.tokens,
+        layers,
+        ops,
+        *launches,
+        work.memory,
+        peak,
+        trace,
+    )
 
 
 def tabulate(
@@ -88,14 +111,20 @@ def tabulate(
     layers, ops = defaultdict(list), defaultdict(list)
     for name, duration in seconds.items():
         instruction = program.instructions.get(name)
-        cost = cost_of(instruction, program, occupancy) if instruction else Cost("other", f"other: {name}", 0, 0)
+        cost = (
+            cost_of(instruction, program, occupancy)
+            if instruction
+            else Cost("other", f"other: {name}", 0, 0)
+        )
         calls = min(launches[name].values()) / steps  # One call may launch several kernels.
         flops, nbytes = calls * cost.flops, calls * cost.nbytes
         row = Row(name, calls, duration / steps, flops, nbytes, limits.least_seconds(flops, nbytes))
         layers[cost.layer].append(row)
         ops[cost.op].append(row)
     by_layer = [Row.total(name, layers[name]) for name in sorted(layers, key=_depth)]
-    return by_layer, sorted((Row.total(*group) for group in ops.items()), key=lambda row: -row.seconds)
+    return by_layer, sorted(
+        (Row.total(*group) for group in ops.items()), key=lambda row: -row.seconds
+    )
 
 
 def _depth(layer: str) -> tuple[int, int | str]:

@@ -29,9 +29,13 @@ def capture(model: Transformer, variables: Mapping[str, Any], ids: Sequence[int]
     """The embedding, the residual stream after each layer, the final norm's output, and the logits."""
     config = model.config
     if not 0 < len(ids) <= config.max_length:
-        raise UserError(f"the prompt has {len(ids)} tokens, but needs from 1 to the model's {config.max_length}")
+        raise UserError(
+            f"the prompt has {len(ids)} tokens, but needs from 1 to the model's {config.max_length}"
+        )
     if max(ids) >= config.vocab_size:
-        raise UserError(f"the token id {max(ids)} is outside the model's vocabulary of {config.vocab_size}")
+        raise UserError(
+            f"the token id {max(ids)} is outside the model's vocabulary of {config.vocab_size}"
+        )
     hidden, logits = jax.device_get(_forward(model, variables, np.array([ids], np.int32)))
     names = ["embedding", *(f"layers_{index}" for index in range(config.layers)), "norm"]
     return States(dict(zip(names, hidden, strict=True)), logits)
@@ -44,20 +48,35 @@ def describe(state: np.ndarray) -> dict[str, float]:
     token, channel = map(int, np.unravel_index(sizes.argmax(), sizes.shape))
     rms = float(np.linalg.norm(sizes) / np.sqrt(finite.sum())) if finite.any() else np.nan
     largest = float(state[token, channel])
-    return {"rms": rms, "largest": largest, "token": token, "channel": channel, "non_finite": int((~finite).sum())}
+    return {
+        "rms": rms,
+        "largest": largest,
+        "token": token,
+        "channel": channel,
+        "non_finite": int((~finite).sum()),
+    }
 
 
 def differ(state: np.ndarray, reference: np.ndarray) -> dict[str, float]:
     """Errors are taken token by token, or the few tokens with huge states would hide all the others."""
     with np.errstate(invalid="ignore", divide="ignore"):
         gap = state.astype(np.float64) - reference
-        distances, sizes = np.linalg.norm(gap, axis=1), np.linalg.norm(reference.astype(np.float64), axis=1)
+        distances, sizes = (
+            np.linalg.norm(gap, axis=1),
+            np.linalg.norm(reference.astype(np.float64), axis=1),
+        )
         errors = np.where(distances == 0, 0, distances / sizes)
-    return {"error": float(errors.mean()), "worst_error": float(errors.max()), "largest_gap": float(np.abs(gap).max())}
+    return {
+        "error": float(errors.mean()),
+        "worst_error": float(errors.max()),
+        "largest_gap": float(np.abs(gap).max()),
+    }
 
 
 @partial(jax.jit, static_argnames="model")
-def _forward(model: Transformer, variables: Any, tokens: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+def _forward(
+    model: Transformer, variables: Any, tokens: jax.Array
+) -> tuple[list[jax.Array], jax.Array]:
     def is_wanted(module: Any, method: str) -> bool:
         return len(module.path) == 1 and method in ("__call__", "lookup")
 

@@ -27,8 +27,13 @@ class Timeline(NamedTuple):
 
     def seconds(self) -> list[float]:
         """Each kernel's. Those that overlap share the time equally, so that the sum is the time spent busy."""
-        edges = sorted(edge for kernel in self.kernels for edge in ((kernel.start, 1), (kernel.end, -1)))
-        clock, running = {edges[0][0]: 0.0}, 0  # The clock runs slower the more kernels there are to share it.
+        edges = sorted(
+            edge for kernel in self.kernels for edge in ((kernel.start, 1), (kernel.end, -1))
+        )
+        clock, running = (
+            {edges[0][0]: 0.0},
+            0,
+        )  # The clock runs slower the more kernels there are to share it.
         for (before, change), (after, _) in itertools.pairwise(edges):
             running += change
             clock[after] = clock[before] + (after - before) / max(running, 1)
@@ -46,15 +51,29 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
     """From a `jax.profiler.ProfileData`. Of several devices, the first is read."""
     planes = list(trace.planes)
     gpus = [plane for plane in planes if plane.name.startswith("/device:GPU")]
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # jaxlib's own, about its bindings
-        host = list(_events(line for plane in planes if plane.name.startswith("/host:") for line in plane.lines))
+    with warnings.catch_warnings(
+        action="ignore", category=DeprecationWarning
+    ):  # jaxlib's own, about its bindings
+        host = list(
+            _events(
+                line for plane in planes if plane.name.startswith("/host:") for line in plane.lines
+            )
+        )
         if not gpus:
             return Timeline(list(_cpu_kernels(host, program)), 0)
         launched = list(_events(line for line in gpus[0].lines if "Stream" in line.name))
 
-    graphs = sorted((event.start, event.end) for event in host if event.name.startswith(_GRAPH_EVENTS))
-    calls = {event.stats["correlation_id"]: event.start for event in host if "correlation_id" in event.stats}
-    graph_of = {call: span for call, start in calls.items() if (span := _span_around(start, graphs))}
+    graphs = sorted(
+        (event.start, event.end) for event in host if event.name.startswith(_GRAPH_EVENTS)
+    )
+    calls = {
+        event.stats["correlation_id"]: event.start
+        for event in host
+        if "correlation_id" in event.stats
+    }
+    graph_of = {
+        call: span for call, start in calls.items() if (span := _span_around(start, graphs))
+    }
     names = {as_identifier(name): name for name in program.instructions}
     kernels = [
         Kernel(
@@ -67,7 +86,10 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
         for event in launched
     ]
     # XLA marks a graph's setting up in the same way, so only the spans that launch something count.
-    return Timeline(kernels, len({graph_of.get(event.stats.get("correlation_id")) for event in launched} - {None}))
+    return Timeline(
+        kernels,
+        len({graph_of.get(event.stats.get("correlation_id")) for event in launched} - {None}),
+    )
 
 
 def _cpu_kernels(events: list[_Event], program: Program) -> Iterator[Kernel]:
@@ -75,14 +97,25 @@ def _cpu_kernels(events: list[_Event], program: Program) -> Iterator[Kernel]:
     ends = {event.stats.get("_c"): event.end for event in events if event.name.startswith("end: ")}
     for event in events:
         instruction = program.instructions.get(event.stats.get("hlo_op", ""))
-        if instruction and instruction.opcode not in _CONTAINERS and not event.stats.get("device_ordinal"):
-            yield Kernel(event.name, instruction.name, event.start, max(event.end, ends.get(event.stats.get("_p"), 0)))
+        if (
+            instruction
+            and instruction.opcode not in _CONTAINERS
+            and not event.stats.get("device_ordinal")
+        ):
+            yield Kernel(
+                event.name,
+                instruction.name,
+                event.start,
+                max(event.end, ends.get(event.stats.get("_p"), 0)),
+            )
 
 
 def _events(lines: Iterable[Any]) -> Iterator[_Event]:
     for line in lines:
         for event in line.events:
-            yield _Event(event.name, event.start_ns, event.start_ns + event.duration_ns, dict(event.stats))
+            yield _Event(
+                event.name, event.start_ns, event.start_ns + event.duration_ns, dict(event.stats)
+            )
 
 
 def _span_around(time: float, spans: list[tuple[float, float]]) -> tuple[float, float] | None:

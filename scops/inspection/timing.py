@@ -39,7 +39,9 @@ def seconds_per_call(call: Callable[[], Any], duration: float) -> float:
 def measure_limits(dtype: DTypeLike) -> Limits:
     """From one large matrix product, and reading an array that no cache holds."""
     side, words = (1024, 2**24) if jax.default_backend() == "cpu" else (8192, 2**28)
-    matrix = jax.jit(lambda: jnp.sin(jnp.arange(side**2, dtype=jnp.float32)).reshape(side, side).astype(dtype))()
+    matrix = jax.jit(
+        lambda: jnp.sin(jnp.arange(side**2, dtype=jnp.float32)).reshape(side, side).astype(dtype)
+    )()
     product = jax.jit(dense_matmul, compiler_options=CUBLAS_ONLY)
     array, read = jnp.ones(words), jax.jit(jnp.sum)
     flops = 2 * side**3 / seconds_per_call(lambda: product(matrix, matrix), 0.2)

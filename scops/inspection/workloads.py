@@ -48,20 +48,31 @@ def training_step(config: Config) -> Workload:
 
     model, (rows, length) = compiled.step.model, batch.tokens.shape
     title = f"A training step on {rows} rows of {length} tokens, with remat {model.remat}"
-    memory = {"weights": device_bytes((state.weights, job.frozen)), "optimizer": device_bytes(state.moments)}
+    memory = {
+        "weights": device_bytes((state.weights, job.frozen)),
+        "optimizer": device_bytes(state.moments),
+    }
     memory["activations and gradients"] = scratch_bytes(compiled.run)
     occupancy = Occupancy(scores=_visible_share(batch))
-    return Workload(title, compiled.run, call, 1, batch.count_tokens(), model.dtype, memory, occupancy)
+    return Workload(
+        title, compiled.run, call, 1, batch.count_tokens(), model.dtype, memory, occupancy
+    )
 
 
 def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) -> Workload:
     """With `context` tokens already in the cache. Their values are zeros, which take no less time than others."""
     model, steps, padded = engine.model, steps_per_call(), bucket(rows, 1)
     if context + steps > model.config.max_length:
-        raise UserError(f"--context can be {model.config.max_length - steps} at most for this model, not {context}")
-    cache = KVCache.empty(model.config, padded, bucket(context + steps, SMALLEST_CACHE), model.dtype)
+        raise UserError(
+            f"--context can be {model.config.max_length - steps} at most for this model, not {context}"
+        )
+    cache = KVCache.empty(
+        model.config, padded, bucket(context + steps, SMALLEST_CACHE), model.dtype
+    )
     last, sampler = jnp.zeros(padded, jnp.int32), Sampler.of(sampling, padded)
-    compiled = decode_steps.lower(model, engine.vocab_size, steps, engine.ready, last, cache, sampler).compile()
+    compiled = decode_steps.lower(
+        model, engine.vocab_size, steps, engine.ready, last, cache, sampler
+    ).compile()
 
     def call() -> Any:
         nonlocal cache
@@ -73,11 +84,15 @@ def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) 
     memory = {"weights": device_bytes(engine.ready), "cache": device_bytes(cache)}
     memory["activations"] = scratch_bytes(compiled)
     filled = (context + (steps + 1) / 2) / cache.capacity
-    return Workload(title, compiled, call, steps, rows, model.dtype, memory, Occupancy(cache=filled))
+    return Workload(
+        title, compiled, call, steps, rows, model.dtype, memory, Occupancy(cache=filled)
+    )
 
 
 def _visible_share(batch: Batch) -> float:
     """A token sees those before it in its own document."""
     if batch.positions is None or batch.segment_ids is None:
         return 0.5
-    return float(np.where(batch.segment_ids >= 0, batch.positions + 1, 0).mean() / batch.tokens.shape[1])
+    return float(
+        np.where(batch.segment_ids >= 0, batch.positions + 1, 0).mean() / batch.tokens.shape[1]
+    )

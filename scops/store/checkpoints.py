@@ -53,7 +53,11 @@ class Checkpoint:
             expected = None
         if not isinstance(expected, dict) or PROGRESS not in expected:
             return f"{CHECKSUMS} is missing or unreadable"
-        needed = {name: sha for name, sha in expected.items() if not (weights_only and name.startswith("optimizer/"))}
+        needed = {
+            name: sha
+            for name, sha in expected.items()
+            if not (weights_only and name.startswith("optimizer/"))
+        }
         return find_damage(self.path, needed)
 
     def restore(self, trees: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,7 +67,9 @@ class Checkpoint:
     def host_weights(self) -> dict[str, Any]:
         """The weights as NumPy arrays, whatever devices they were saved from."""
         stored = _orbax().metadata(self.path.absolute(), checkpointable_name="weights").metadata
-        return self.restore({"weights": jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), stored)})["weights"]
+        return self.restore(
+            {"weights": jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), stored)}
+        )["weights"]
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,11 @@ class CheckpointStore:
 
     def all(self) -> list[Checkpoint]:
         """Oldest first, unchecked."""
-        found = (Checkpoint(path) for path in self.path.glob("*") if path.name.isdecimal() and path.is_dir())
+        found = (
+            Checkpoint(path)
+            for path in self.path.glob("*")
+            if path.name.isdecimal() and path.is_dir()
+        )
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
     def at(self, step: int) -> Checkpoint:
@@ -85,14 +95,20 @@ class CheckpointStore:
         for checkpoint in reversed(self.all()):
             if (damage := checkpoint.damage(weights_only=weights_only)) is None:
                 return checkpoint
-            names = (checkpoint.path.with_suffix(f".damaged-{number}") for number in itertools.count(1))
+            names = (
+                checkpoint.path.with_suffix(f".damaged-{number}") for number in itertools.count(1)
+            )
             fate = "passed over"
             with contextlib.suppress(OSError):  # A run on a read-only disk still opens.
                 fate = f"set aside as {checkpoint.path.rename(next(n for n in names if not n.exists())).name}"
-            logger.warning("The checkpoint %s is damaged (%s), and was %s.", checkpoint.path, damage, fate)
+            logger.warning(
+                "The checkpoint %s is damaged (%s), and was %s.", checkpoint.path, damage, fate
+            )
         return None
 
-    def start_saving(self, step: int, trees: Mapping[str, Any], progress: Mapping[str, int]) -> Callable[[], None]:
+    def start_saving(
+        self, step: int, trees: Mapping[str, Any], progress: Mapping[str, int]
+    ) -> Callable[[], None]:
         """Copy the trees off the device. The returned function, safe on any thread, finishes the checkpoint.
 
         Of several processes each writes its own shards, and the first seals the whole.
@@ -116,7 +132,9 @@ class CheckpointStore:
         """Remove all but the newest `keep`, and whatever an interrupted save left."""
         for leftover in self.path.glob(f"*{PARTIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        for old in self.all()[:-keep]:  # Renamed first, so that a half-removed one is not taken for damaged.
+        for old in self.all()[
+            :-keep
+        ]:  # Renamed first, so that a half-removed one is not taken for damaged.
             shutil.rmtree(old.path.rename(old.path.with_suffix(PARTIAL)), ignore_errors=True)
 
 
@@ -135,7 +153,10 @@ def find_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
         return f"{missing[0]} is missing"
     with ThreadPoolExecutor() as pool:
         found = zip(expected, pool.map(_sha256, (folder / name for name in expected)), strict=True)
-        return next((f"{name} does not match its checksum" for name, sha in found if sha != expected[name]), None)
+        return next(
+            (f"{name} does not match its checksum" for name, sha in found if sha != expected[name]),
+            None,
+        )
 
 
 def flush(paths: Iterable[Path]) -> None:

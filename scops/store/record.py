@@ -57,10 +57,14 @@ class RunRecord:
         try:
             fields = json.loads(path.read_bytes(), object_hook=_with_tuples)
             if (version := fields.pop(FORMAT_KEY)) != FORMAT_VERSION:
-                raise UserError(f"{folder} is a run of format {version}, but this Scops reads format {FORMAT_VERSION}")
+                raise UserError(
+                    f"{folder} is a run of format {version}, but this Scops reads format {FORMAT_VERSION}"
+                )
             model, lora, base = fields.pop("model"), fields.pop("lora"), fields.pop("base")
             model["rope_scaling"] = model["rope_scaling"] and RopeScaling(**model["rope_scaling"])
-            return cls(ModelConfig(**model), lora and LoraConfig(**lora), base and Base(**base), **fields)
+            return cls(
+                ModelConfig(**model), lora and LoraConfig(**lora), base and Base(**base), **fields
+            )
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
@@ -75,7 +79,9 @@ def is_run(folder: Path) -> bool:
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
         for text in file:
-            with contextlib.suppress(ValueError):  # The last line may be half written, or torn by a kill.
+            with contextlib.suppress(
+                ValueError
+            ):  # The last line may be half written, or torn by a kill.
                 if isinstance(line := json.loads(text), dict) and "step" in line:
                     yield line
 
@@ -87,4 +93,6 @@ def run_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    return {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }

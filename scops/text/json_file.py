@@ -17,7 +17,9 @@ def read_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
         if data is None or len(data) > MAX_BYTES:
             raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -37,7 +39,9 @@ def parse_json(text: str, origin: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise UserError(f"{origin}:{error.lineno}: not valid JSON: {error.msg}") from None
     except (RecursionError, ValueError):
-        raise UserError(f"{origin} holds JSON that is nested too deeply, or a number that is too long") from None
+        raise UserError(
+            f"{origin} holds JSON that is nested too deeply, or a number that is too long"
+        ) from None
     if not isinstance(content, dict):
         raise UserError(f"{origin} should hold a JSON object, not {type(content).__name__}")
     return content

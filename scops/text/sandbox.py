@@ -33,7 +33,9 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any
+) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
@@ -42,7 +44,9 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 def _compile(source: str) -> jinja2.Template:
     """In the dialect of transformers, for which templates are written."""
     extensions = [GenerationTag, loopcontrols]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=extensions
+    )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     return environment.from_string(source)
@@ -64,11 +68,15 @@ def _reply(request: str, max_growth: int) -> dict[str, str]:
 
 
 def serve(cpu_seconds: int, memory_bytes: int, max_growth: int) -> None:
-    with contextlib.suppress(ValueError):  # Raised by macOS, and where a tighter limit is already in force.
+    with contextlib.suppress(
+        ValueError
+    ):  # Raised by macOS, and where a tighter limit is already in force.
         resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for request in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # Its signal ends the process, even inside C code.
+        signal.setitimer(
+            signal.ITIMER_PROF, cpu_seconds
+        )  # Its signal ends the process, even inside C code.
         print(json.dumps(_reply(request, max_growth)), flush=True)
 
 

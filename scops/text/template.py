@@ -69,7 +69,11 @@ class _Worker:
         command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox.py")), *limits]
         # In a session of its own it misses the terminal's Ctrl-C. It ends when its stdin closes.
         return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
         )
 
 

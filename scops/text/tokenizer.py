@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 ENDS_OF_TURN = (CHATML_END, "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
-BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # how SentencePiece spells a byte that no other token covers
+BYTE_TOKEN = re.compile(
+    r"<0x[0-9A-F]{2}>"
+)  # how SentencePiece spells a byte that no other token covers
 # A text that each way of splitting treats differently.
 PROBE = "She'd SAID'S 1987 or 20045:\n\n1.  camelCase(x);\r\n\tcafe\u0301 \ufb01n 東京 🌸 "
 
@@ -35,11 +37,19 @@ class Tokenizer:
     bos_id: int | None = None
     eos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
-    pad_id: int | None = None  # Padding here is masked by position. It is kept for the tools that read an export.
+    pad_id: int | None = (
+        None  # Padding here is masked by position. It is kept for the tools that read an export.
+    )
 
     def __post_init__(self) -> None:
-        ends = [self.backend.token_to_id(end) for end in ENDS_OF_TURN if end in (self.chat_template or CHATML)]
-        stop_ids = dict.fromkeys(token for token in (self.eos_id, *self.stop_ids, *ends) if token is not None)
+        ends = [
+            self.backend.token_to_id(end)
+            for end in ENDS_OF_TURN
+            if end in (self.chat_template or CHATML)
+        ]
+        stop_ids = dict.fromkeys(
+            token for token in (self.eos_id, *self.stop_ids, *ends) if token is not None
+        )
         object.__setattr__(self, "stop_ids", tuple(stop_ids))
 
     @cached_property
@@ -57,7 +67,9 @@ class Tokenizer:
 
     @cached_property
     def adds_bos(self) -> bool:
-        return self.encode("a")[:1] == [self.bos_id] != self.encode("a", add_special_tokens=False)[:1]
+        return (
+            self.encode("a")[:1] == [self.bos_id] != self.encode("a", add_special_tokens=False)[:1]
+        )
 
     @cached_property
     def template(self) -> str:
@@ -68,18 +80,25 @@ class Tokenizer:
             logger.warning("The model has no chat template: using ChatML.")
             return CHATML
         # An end of turn spelled in several tokens could never stop generation.
-        logger.warning("The model has no chat template: using ChatML, with %s to end a turn.", self._token(self.eos_id))
+        logger.warning(
+            "The model has no chat template: using ChatML, with %s to end a turn.",
+            self._token(self.eos_id),
+        )
         return CHATML.replace(f"'{CHATML_END}'", "eos_token")
 
     def for_chat(self) -> "Tokenizer":
         """With the template in effect as its own, so that it is saved and exported."""
-        return self if self.chat_template else dataclasses.replace(self, chat_template=self.template)
+        return (
+            self if self.chat_template else dataclasses.replace(self, chat_template=self.template)
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise UserError(f"the text is not valid Unicode: see character {error.start + 1}") from None
+            raise UserError(
+                f"the text is not valid Unicode: see character {error.start + 1}"
+            ) from None
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -87,7 +106,11 @@ class Tokenizer:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
     def render_chat(
-        self, messages: Sequence[Message], *, add_generation_prompt: bool, now: datetime | None = None
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool,
+        now: datetime | None = None,
     ) -> str:
         """`now` stands in for the clock, in a template that writes the date."""
         return render(
@@ -108,7 +131,11 @@ class Tokenizer:
 
     def missing_bos(self, ids: list[int]) -> list[int]:
         """What gives a rendered conversation one BOS, whether the template writes it, the tokenizer adds it or both."""
-        return [self.bos_id] if self.bos_id is not None and self.adds_bos and ids[:1] != [self.bos_id] else []
+        return (
+            [self.bos_id]
+            if self.bos_id is not None and self.adds_bos and ids[:1] != [self.bos_id]
+            else []
+        )
 
     def save(self, folder: Path | str) -> None:
         """Write Hugging Face's files. The stop ids go in generation_config.json."""
@@ -125,7 +152,10 @@ class Tokenizer:
             "chat_template": self.chat_template,
         }
         generation = {"bos_token_id": self.bos_id, "eos_token_id": list(self.stop_ids) or None}
-        for name, content in ("tokenizer_config.json", settings), ("generation_config.json", generation):
+        for name, content in (
+            ("tokenizer_config.json", settings),
+            ("generation_config.json", generation),
+        ):
             (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
     @classmethod

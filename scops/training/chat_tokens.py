@@ -50,9 +50,15 @@ def _distances(head: jax.Array | QuantizedWeight, tokens: jax.Array) -> jax.Arra
     """[vocabulary, tokens], a block of rows at a time, so that a packed head is never whole in float32."""
 
     def rows(ids: jax.Array) -> jax.Array:
-        return head.take(ids, jnp.float32) if isinstance(head, QuantizedWeight) else head[ids].astype(jnp.float32)
+        return (
+            head.take(ids, jnp.float32)
+            if isinstance(head, QuantizedWeight)
+            else head[ids].astype(jnp.float32)
+        )
 
     chosen, size = rows(tokens), head.shape[0]
     blocks = jnp.minimum(jnp.arange(size + -size % 1024), size - 1).reshape(-1, 1024)
-    distances = jax.lax.map(lambda ids: jnp.linalg.norm(rows(ids)[:, None] - chosen, axis=-1), blocks)
+    distances = jax.lax.map(
+        lambda ids: jnp.linalg.norm(rows(ids)[:, None] - chosen, axis=-1), blocks
+    )
     return distances.reshape(-1, len(tokens))[:size]

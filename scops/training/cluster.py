@@ -14,14 +14,18 @@ from jax.experimental.multihost_utils import process_allgather
 from scops.errors import UserError
 
 ADDRESS, COUNT, INDEX = VARIABLES = "SCOPS_COORDINATOR", "SCOPS_PROCESSES", "SCOPS_PROCESS_ID"
-PARTING_SECONDS = 20  # A process that fails alone waits this long, and then takes the others down with it.
+PARTING_SECONDS = (
+    20  # A process that fails alone waits this long, and then takes the others down with it.
+)
 
 
 def join() -> None:
     """Meet the other processes, if the environment names any. It must come before JAX first touches a device."""
     if jax.distributed.is_initialized() or not (options := launch_options(os.environ)):
         return
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM, which the loop handles.
+    jax.config.update(
+        "jax_enable_preemption_service", False
+    )  # It would swallow SIGTERM, which the loop handles.
     jax.distributed.initialize(**options, shutdown_timeout_seconds=PARTING_SECONDS)
     if not is_first():
         for name in "scops", "pallas_ops":
@@ -38,12 +42,19 @@ def launch_options(environment: Mapping[str, str]) -> dict[str, Any]:
                 f"several processes need {ADDRESS}=HOST:PORT, {COUNT}=N and {INDEX} from 0 to N - 1, "
                 f"not {address!r}, {count!r} and {index!r}"
             )
-        options = {"coordinator_address": address, "num_processes": int(count), "process_id": int(index)}
+        options = {
+            "coordinator_address": address,
+            "num_processes": int(count),
+            "process_id": int(index),
+        }
         bind = {"coordinator_bind_address": address} if _is_loopback(host) else {}
         return options | bind | {"cluster_detection_method": "deactivate"}
 
     tasks = environment.get("SLURM_NTASKS", "1")
-    if "SLURM_STEP_NODELIST" not in environment or environment.get("SLURM_STEP_NUM_TASKS", tasks) == "1":
+    if (
+        "SLURM_STEP_NODELIST" not in environment
+        or environment.get("SLURM_STEP_NUM_TASKS", tasks) == "1"
+    ):
         return {}
     # JAX gives a node's nth task its nth GPU, which is wrong for a task that is alone or was given its own.
     is_alone = environment.get("SLURM_STEP_NUM_NODES") == tasks
@@ -79,7 +90,9 @@ def require_agreement(settings: Mapping[str, object]) -> None:
     for index, other in enumerate(others, 1):
         for name in first:
             if other[name] != first[name]:
-                raise UserError(f"processes 0 and {index} differ in {name}:\n  {first[name]}\n  {other[name]}")
+                raise UserError(
+                    f"processes 0 and {index} differ in {name}:\n  {first[name]}\n  {other[name]}"
+                )
 
 
 def _exchange(value: Any) -> list[Any]:
@@ -88,7 +101,10 @@ def _exchange(value: Any) -> list[Any]:
         return [value]
     text = json.dumps(value).encode()
     longest = int(process_allgather(np.int32(len(text))).max())
-    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(text.ljust(longest), np.uint8))]
+    return [
+        json.loads(row.tobytes())
+        for row in process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
+    ]
 
 
 def _is_loopback(host: str) -> bool:

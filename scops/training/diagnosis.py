@@ -21,8 +21,12 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
 
     def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output, method, path = call(*args, **kwargs), context.method_name, context.module.path
-        if jax.tree.leaves(output) and (method == "loss" or (path and (method == "__call__" or method[0] != "_"))):
-            context.module.sow("finite", str(len(layers)), _is_finite(output))  # Sown, it can leave an nn.remat.
+        if jax.tree.leaves(output) and (
+            method == "loss" or (path and (method == "__call__" or method[0] != "_"))
+        ):
+            context.module.sow(
+                "finite", str(len(layers)), _is_finite(output)
+            )  # Sown, it can leave an nn.remat.
             layers.append("/".join(path) or "the loss")
         return output
 
@@ -43,13 +47,16 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
 
     with quiet():
         for part in range(step.accumulation):
-            for index, faults in sorted(jax.device_get(forward(part, weights | frozen, batch)).items()):
+            for index, faults in sorted(
+                jax.device_get(forward(part, weights | frozen, batch)).items()
+            ):
                 if faults:
                     return f"the output of {layers[index]}"
         flags = flatten_dict(jax.device_get(backward(weights, frozen, batch)))
     broken = {"/".join(path[:-1]) for path, is_finite in flags.items() if not is_finite}
     return next(
-        (f"the gradient of {name}" for name in [*layers[::-1], *broken] if name in broken), "the gradient's norm"
+        (f"the gradient of {name}" for name in [*layers[::-1], *broken] if name in broken),
+        "the gradient's norm",
     )
 
 

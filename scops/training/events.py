@@ -16,14 +16,24 @@ _PREFIX = "events.out.tfevents."
 def begin(folder: Path, step: int) -> None:
     """Open a new file, which tells TensorBoard to forget what earlier ones hold after `step`."""
     version, session_start = _nested(3, b"brain.Event:2"), _nested(7, _whole(1, 1))
-    number = max((int(path.suffix[1:]) for path in _files(folder)), default=0) + 1  # They are read in this order.
-    (folder / f"{_PREFIX}{number:06d}").write_bytes(_record(0, version) + _record(step + 1, session_start))
+    number = (
+        max((int(path.suffix[1:]) for path in _files(folder)), default=0) + 1
+    )  # They are read in this order.
+    (folder / f"{_PREFIX}{number:06d}").write_bytes(
+        _record(0, version) + _record(step + 1, session_start)
+    )
 
 
 def log(folder: Path, line: Mapping[str, float]) -> None:
-    values = (_nested(1, name.encode()) + _float(2, value) for name, value in line.items() if name != "step")
+    values = (
+        _nested(1, name.encode()) + _float(2, value)
+        for name, value in line.items()
+        if name != "step"
+    )
     with max(_files(folder), default=folder / f"{_PREFIX}000001").open("ab") as file:
-        file.write(_record(int(line["step"]), _nested(5, b"".join(_nested(1, value) for value in values))))
+        file.write(
+            _record(int(line["step"]), _nested(5, b"".join(_nested(1, value) for value in values)))
+        )
 
 
 def _files(folder: Path) -> list[Path]:

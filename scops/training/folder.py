@@ -22,7 +22,10 @@ from scops.training.job import Job
 
 LOCK = ".scops-lock"
 _CLUTTER = {LOCK, ".DS_Store", "lost+found"}
-_FIRST_FILES = {run.TOKENIZER, run.RECORD + PARTIAL}  # what a start leaves if it is killed before it writes the record
+_FIRST_FILES = {
+    run.TOKENIZER,
+    run.RECORD + PARTIAL,
+}  # what a start leaves if it is killed before it writes the record
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class RunFolder:
     @property
     def has_progress(self) -> bool:
         """Whether it ever saved. Until then its settings may change freely, since it starts again from step 0."""
-        return run.is_run(self.path) and any(PARTIAL not in path.name for path in self.checkpoints.path.glob("[0-9]*"))
+        return run.is_run(self.path) and any(
+            PARTIAL not in path.name for path in self.checkpoints.path.glob("[0-9]*")
+        )
 
     def saved_tokenizer(self) -> Tokenizer | None:
         return run.run_tokenizer(self.path) if self.has_progress else None
@@ -48,7 +53,9 @@ class RunFolder:
             names = {path.name for path in self.path.iterdir()}
             if names <= _CLUTTER | (_FIRST_FILES if LOCK in names else set()):
                 return
-        raise UserError(f"{self.path} exists and is not a run, so it is left alone; choose another folder with out=")
+        raise UserError(
+            f"{self.path} exists and is not a run, so it is left alone; choose another folder with out="
+        )
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -66,7 +73,9 @@ class RunFolder:
             try:
                 yield
             finally:
-                if is_new and {path.name for path in self.path.iterdir()} == {LOCK}:  # It was refused before it began.
+                if is_new and {path.name for path in self.path.iterdir()} == {
+                    LOCK
+                }:  # It was refused before it began.
                     shutil.rmtree(self.path)
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A forked worker may still hold the file open.
 
@@ -81,7 +90,9 @@ class RunFolder:
         saved = _identity(run.RunRecord.read(self.path), run.run_tokenizer(self.path))
         asked = _identity(job.record, job.tokenizer)
         if changed := [name for name in saved | asked if saved.get(name) != asked.get(name)]:
-            lines = "".join(f"\n  {name}: was {saved.get(name)}, is now {asked.get(name)}" for name in changed)
+            lines = "".join(
+                f"\n  {name}: was {saved.get(name)}, is now {asked.get(name)}" for name in changed
+            )
             raise UserError(
                 f"{self.path} holds another run, which cannot resume with these changes:{lines}\n"
                 f"Choose another folder with out=. To start from this run's weights, add "
@@ -98,7 +109,9 @@ class RunFolder:
             job.tokenizer.save(tokenizer)
             flush([*tokenizer.iterdir(), tokenizer])
             sums = checksums(tokenizer)
-        self._replace(run.RECORD, dataclasses.replace(job.record, tokenizer_checksums=sums).to_json())
+        self._replace(
+            run.RECORD, dataclasses.replace(job.record, tokenizer_checksums=sums).to_json()
+        )
         self._replace(run.CONFIG, dump_config(self._settings_in_force(job, step)))
         kept = (line for line in run.read_metrics(self.path) if line["step"] <= step)
         self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in kept))
@@ -107,7 +120,9 @@ class RunFolder:
         flush([self.path])
 
     def log(self, line: Mapping[str, Any]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in line.items()}  # JSON has no NaN.
+        finite = {
+            name: value if math.isfinite(value) else None for name, value in line.items()
+        }  # JSON has no NaN.
         with (self.path / run.METRICS).open("a") as file:
             file.write(f"{json.dumps(finite)}\n")
         events.log(self.path, line)
@@ -117,7 +132,9 @@ class RunFolder:
         if step < job.steps or not (self.path / run.CONFIG).exists():
             return job.config
         saved = load_config(self.path / run.CONFIG)
-        return dataclasses.replace(job.config, train=saved.train, optimizer=saved.optimizer, mesh=saved.mesh)
+        return dataclasses.replace(
+            job.config, train=saved.train, optimizer=saved.optimizer, mesh=saved.mesh
+        )
 
     def _replace(self, name: str, text: str) -> None:
         partial = self.path / (name + PARTIAL)
@@ -132,9 +149,16 @@ def _identity(record: run.RunRecord, tokenizer: Tokenizer) -> dict[str, Any]:
     """What may not change, by the names that the config uses."""
     identity = {f"model.{name}": value for name, value in vars(record.model).items()}
     if base := record.base:
-        identity |= {"model.source's fingerprint": base.fingerprint, "model.quantize": base.quantize}
+        identity |= {
+            "model.source's fingerprint": base.fingerprint,
+            "model.quantize": base.quantize,
+        }
     if lora := record.lora:
-        identity |= {"lora.rank": lora.rank, "lora.alpha": lora.alpha, "lora.targets": sorted(set(lora.targets))}
+        identity |= {
+            "lora.rank": lora.rank,
+            "lora.alpha": lora.alpha,
+            "lora.targets": sorted(set(lora.targets)),
+        }
     return identity | {
         "the tokenizer's fingerprint": tokenizer.fingerprint,
         "the training data's fingerprint": record.data_fingerprint,

@@ -54,8 +54,13 @@ class Job:
 
     @cached_property
     def batch_shapes(self) -> Batch:
-        shape, sharding = (self.config.train.batch_size, self.config.data.seq_len), by_rows(self.mesh)
-        return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(shape, rows.dtype, sharding=sharding), self.batch(1))
+        shape, sharding = (
+            (self.config.train.batch_size, self.config.data.seq_len),
+            by_rows(self.mesh),
+        )
+        return jax.tree.map(
+            lambda rows: jax.ShapeDtypeStruct(shape, rows.dtype, sharding=sharding), self.batch(1)
+        )
 
     def initial_state(self) -> TrainState:
         """Made on the devices, each shard where it will stay. This uses up `inherited`."""
@@ -66,7 +71,9 @@ class Job:
         if not weights and self.mesh is None:
             weights = _op_by_op(self._draw, seed)
         unjoined = {"xla_disable_hlo_passes": "multi_output_fusion"}
-        create = jax.jit(self._create, donate_argnums=0, out_shardings=shardings, compiler_options=unjoined)
+        create = jax.jit(
+            self._create, donate_argnums=0, out_shardings=shardings, compiler_options=unjoined
+        )
         return create(weights, seed)
 
     def batch(self, step: int) -> Batch:
@@ -75,24 +82,35 @@ class Job:
         return self.train.batch(step - 1, size, own_rows(size, self.mesh))
 
     def _create(self, weights: Variables, seed: jax.Array) -> TrainState:
-        return self.step.initial_state(jax.tree.map(lambda w: w.astype(jnp.float32), weights or self._draw(seed)))
+        return self.step.initial_state(
+            jax.tree.map(lambda w: w.astype(jnp.float32), weights or self._draw(seed))
+        )
 
     @cached_property
     def _draw(self) -> jax.stages.Wrapped:
         """The random weights for a seed. It is jitted so that their shapes and their values come from one trace."""
         model, collection = self.step.model, "lora" if self.config.lora else "params"
-        return jax.jit(lambda seed: {collection: model.initial_variables(jax.random.key(seed))[collection]})
+        return jax.jit(
+            lambda seed: {collection: model.initial_variables(jax.random.key(seed))[collection]}
+        )
 
 
 def _op_by_op(function: jax.stages.Wrapped, argument: jax.Array) -> Variables:
     """Run only the ops that the result needs, one at a time, so that each is compiled once for each shape."""
     traced = function.trace(argument)
-    needed, _ = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals), instantiate=True)
-    return jax.tree.unflatten(traced.out_tree, jax.core.eval_jaxpr(needed, traced.jaxpr.consts, argument))
+    needed, _ = dce_jaxpr(
+        traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals), instantiate=True
+    )
+    return jax.tree.unflatten(
+        traced.out_tree, jax.core.eval_jaxpr(needed, traced.jaxpr.consts, argument)
+    )
 
 
 def prepare(
-    config: Config, own_tokenizer: Tokenizer | None = None, optimizer: Optimizer | None = None, loss: Loss | None = None
+    config: Config,
+    own_tokenizer: Tokenizer | None = None,
+    optimizer: Optimizer | None = None,
+    loss: Loss | None = None,
 ) -> Job:
     """`own_tokenizer` is the one that a resumed run saved, which spares training it again."""
     dtype, mesh = resolve_dtype(config.train.dtype), make_mesh(config)
@@ -109,7 +127,10 @@ def prepare(
     if config.train.epochs:
         steps = math.ceil(config.train.epochs * train.rows / config.train.batch_size)
     if config.optimizer.warmup_steps > steps:
-        logger.warning("The run ends after %d steps, before optimizer.warmup_steps brings it to optimizer.lr.", steps)
+        logger.warning(
+            "The run ends after %d steps, before optimizer.warmup_steps brings it to optimizer.lr.",
+            steps,
+        )
     model = Transformer(shape, dtype, config.model.kernels, config.lora)
     update, schedule = choose_optimizer(config.optimizer, steps, optimizer)
     clip_norm, accumulation = config.optimizer.clip_norm, config.train.accumulation
@@ -119,8 +140,14 @@ def prepare(
     order = config.seed, config.train.batch_size, config.data.seq_len
     method = config.optimizer.name, "your own" if loss else RunRecord.loss
     record = RunRecord(shape, config.lora, base, train.fingerprint, *order, *method)
-    job = Job(config, record, tokenizer, train, valid, steps, step, *_split_source(config, source, mesh))
-    return replace(job, record=replace(record, optimizer=_own_optimizer_name(job))) if optimizer else job
+    job = Job(
+        config, record, tokenizer, train, valid, steps, step, *_split_source(config, source, mesh)
+    )
+    return (
+        replace(job, record=replace(record, optimizer=_own_optimizer_name(job)))
+        if optimizer
+        else job
+    )
 
 
 def _own_optimizer_name(job: Job) -> str:
@@ -134,7 +161,10 @@ def _load_source(config: Config, dtype: DTypeLike, mesh: Mesh | None) -> LoadedM
     if config.model.source is None:
         return None
     source = load_model(
-        config.model.source, dtype=dtype if config.lora else jnp.float32, quantize=config.model.quantize, mesh=mesh
+        config.model.source,
+        dtype=dtype if config.lora else jnp.float32,
+        quantize=config.model.quantize,
+        mesh=mesh,
     )
     if source.lora and source.lora != config.lora:
         raise UserError(
@@ -144,7 +174,9 @@ def _load_source(config: Config, dtype: DTypeLike, mesh: Mesh | None) -> LoadedM
     return source
 
 
-def _choose_tokenizer(config: Config, source: LoadedModel | None, own: Tokenizer | None) -> Tokenizer:
+def _choose_tokenizer(
+    config: Config, source: LoadedModel | None, own: Tokenizer | None
+) -> Tokenizer:
     if config.model.tokenizer is not None:
         return load_tokenizer(config.model.tokenizer)
     if source is None:
@@ -157,15 +189,27 @@ def _choose_tokenizer(config: Config, source: LoadedModel | None, own: Tokenizer
 
 def _model_shape(config: Config, source: LoadedModel | None, tokenizer: Tokenizer) -> ModelConfig:
     length = config.data.seq_len
-    shape = source.config if source else config.model.new_model(vocab_size=tokenizer.vocab_size, max_length=length)
-    if tokenizer.vocab_size > shape.vocab_size:  # JAX would clamp the ids past the end without a word.
-        raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {shape.vocab_size}")
+    shape = (
+        source.config
+        if source
+        else config.model.new_model(vocab_size=tokenizer.vocab_size, max_length=length)
+    )
+    if (
+        tokenizer.vocab_size > shape.vocab_size
+    ):  # JAX would clamp the ids past the end without a word.
+        raise UserError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {shape.vocab_size}"
+        )
     if length > shape.max_length:
-        logger.warning("data.seq_len (%d) is past the model's own length (%d).", length, shape.max_length)
+        logger.warning(
+            "data.seq_len (%d) is past the model's own length (%d).", length, shape.max_length
+        )
     return shape
 
 
-def _split_source(config: Config, source: LoadedModel | None, mesh: Mesh | None) -> tuple[Variables, Variables]:
+def _split_source(
+    config: Config, source: LoadedModel | None, mesh: Mesh | None
+) -> tuple[Variables, Variables]:
     """The source's variables that stay frozen, and those that train."""
     if source is None:
         return {}, {}
@@ -177,12 +221,21 @@ def _split_source(config: Config, source: LoadedModel | None, mesh: Mesh | None)
         return jax.jit(QuantizedWeight.dequantize, out_shardings=dense.sharding)(weight)
 
     if any(map(is_packed, jax.tree.leaves(source.params, is_packed))):
-        logger.warning("Training every weight unpacks %s to float32; with lora it would stay packed.", source.source)
-    dense = jax.tree.map(lambda w: unpack(w) if is_packed(w) else w, source.params, is_leaf=is_packed)
+        logger.warning(
+            "Training every weight unpacks %s to float32; with lora it would stay packed.",
+            source.source,
+        )
+    dense = jax.tree.map(
+        lambda w: unpack(w) if is_packed(w) else w, source.params, is_leaf=is_packed
+    )
     return {}, {"params": dense}
 
 
 def _base(config: Config, source: LoadedModel) -> Base:
     is_local = Path(source.source).is_absolute()
-    relative = os.path.relpath(source.source, Path(config.out).expanduser().resolve()) if is_local else None
+    relative = (
+        os.path.relpath(source.source, Path(config.out).expanduser().resolve())
+        if is_local
+        else None
+    )
     return Base(source.source, source.fingerprint, config.model.quantize, relative)

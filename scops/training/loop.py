@@ -24,7 +24,13 @@ from scops.training import cluster
 from scops.training.diagnosis import first_non_finite
 from scops.training.folder import RunFolder
 from scops.training.job import Job, prepare
-from scops.training.memory import CompiledStep, compile_step, compiler_options, explaining_exhaustion, require_room
+from scops.training.memory import (
+    CompiledStep,
+    compile_step,
+    compiler_options,
+    explaining_exhaustion,
+    require_room,
+)
 from scops.training.optimizer import Optimizer
 from scops.training.placement import everywhere, own_rows, send, tell
 from scops.training.preview import summary
@@ -36,7 +42,13 @@ from scops.training.step import Loss, Metrics, TrainState, Variables, cross_entr
 logger = logging.getLogger(__name__)
 
 PATIENCE = 10  # non-finite steps in a row that end a run
-SHARED_SETTINGS = "out", "train", "optimizer", "checkpoint", "mesh"  # A run's record stands for the other sections.
+SHARED_SETTINGS = (
+    "out",
+    "train",
+    "optimizer",
+    "checkpoint",
+    "mesh",
+)  # A run's record stands for the other sections.
 
 
 class Snapshot(NamedTuple):
@@ -70,12 +82,18 @@ def train(
         cluster.together(folder.require_shared)
         cluster.require_agreement({name: getattr(config, name) for name in SHARED_SETTINGS})
         with explaining_exhaustion():
-            job = cluster.together(lambda: prepare(config, folder.saved_tokenizer(), optimizer, loss))
-        cluster.require_agreement({"the model or the data": job.record, "the tokenizer": job.tokenizer.fingerprint})
+            job = cluster.together(
+                lambda: prepare(config, folder.saved_tokenizer(), optimizer, loss)
+            )
+        cluster.require_agreement(
+            {"the model or the data": job.record, "the tokenizer": job.tokenizer.fingerprint}
+        )
         start = cluster.on_first(lambda: _find_start(job, folder))
         if start == job.steps:
             cluster.on_first(lambda: folder.begin(job, start))
-            logger.info("%s has finished its %d steps. To go on, raise train.steps.", folder.path, start)
+            logger.info(
+                "%s has finished its %d steps. To go on, raise train.steps.", folder.path, start
+            )
             return folder.path
 
         with explaining_exhaustion(job):
@@ -86,7 +104,12 @@ def train(
         if config.train.sample_prompts and not (job.valid and config.train.valid_batches):
             logger.warning("This run never validates, so train.sample_prompts gives no samples.")
         if folder.has_progress:
-            logger.info("%s", f"Resuming from step {start}." if start else "No checkpoint is sound: starting again.")
+            logger.info(
+                "%s",
+                f"Resuming from step {start}."
+                if start
+                else "No checkpoint is sound: starting again.",
+            )
         cluster.on_first(lambda: folder.begin(job, start))
         with explaining_exhaustion(job, compiled.need):
             checkpoint = folder.checkpoints.at(start) if start else None
@@ -103,7 +126,9 @@ def _find_start(job: Job, folder: RunFolder) -> int:
     checkpoint = folder.checkpoints.latest()
     start = checkpoint.step if checkpoint else 0
     if start > job.steps:
-        raise UserError(f"{folder.path} is at step {start}, past the {job.steps} asked for; choose another out=")
+        raise UserError(
+            f"{folder.path} is at step {start}, past the {job.steps} asked for; choose another out="
+        )
     folder.checkpoints.prune(job.config.checkpoint.keep)
     if start < job.steps:
         require_disk_space(job, folder, start)
@@ -116,7 +141,9 @@ class _InFlight(NamedTuple):
     step: int
     batch: Batch
     outcome: Future[tuple[Metrics, float]]
-    news: Any  # from each process: the tokens in its rows, and the signal that it has received, or 0
+    news: (
+        Any  # from each process: the tokens in its rows, and the signal that it has received, or 0
+    )
 
 
 def _await(metrics: Metrics) -> tuple[Metrics, float]:
@@ -134,10 +161,17 @@ class _Loop:
         tokens: int,
         on_validation: Observer | None,
     ) -> None:
-        self.job, self.compiled, self.folder, self.on_validation = job, compiled, folder, on_validation
+        self.job, self.compiled, self.folder, self.on_validation = (
+            job,
+            compiled,
+            folder,
+            on_validation,
+        )
         self.state, self.tokens = jax.block_until_ready(state), tokens
         self.saver = Saver(folder, job.config.checkpoint.keep)
-        plain = dataclasses.replace(job.step, loss=cross_entropy)  # So that runs with different losses compare.
+        plain = dataclasses.replace(
+            job.step, loss=cross_entropy
+        )  # So that runs with different losses compare.
         self.total_loss = jax.jit(plain.total_loss, compiler_options=compiler_options(job))
         self.speed, self.signal = Speedometer(), 0
 
@@ -152,11 +186,18 @@ class _Loop:
             for step, batch, on_device in self._batches(start):
                 self.state, metrics = self.compiled.run(self.state, job.frozen, on_device)
                 news = tell([batch.count_tokens(), max(signals, default=0)], job.mesh)
-                before, last = last, _InFlight(step, on_device, watcher.submit(_await, metrics), news)
-                if before:  # Only now wait for the step before: the device has this one to go on with.
+                before, last = (
+                    last,
+                    _InFlight(step, on_device, watcher.submit(_await, metrics), news),
+                )
+                if (
+                    before
+                ):  # Only now wait for the step before: the device has this one to go on with.
                     self._report(before, show)
 
-                if signals and jax.process_count() == 1:  # Several must stop at one step, so they go by the news.
+                if (
+                    signals and jax.process_count() == 1
+                ):  # Several must stop at one step, so they go by the news.
                     self.signal = signals[0]
                 stopping = bool(self.signal)
                 saving = stopping or self._is_due(step, job.config.checkpoint.every)
@@ -169,7 +210,9 @@ class _Loop:
                         self.saver.save(step, self.state, self.tokens)
                 if stopping:
                     break
-                if self.on_validation and self._validates(step):  # After the save: it may well raise.
+                if self.on_validation and self._validates(
+                    step
+                ):  # After the save: it may well raise.
                     with self.speed.paused():
                         self._observe(step, self.on_validation)
             cluster.together(self.saver.wait)
@@ -180,14 +223,19 @@ class _Loop:
     def _batches(self, start: int) -> Iterator[tuple[int, Batch, Batch]]:
         """Each is already on its way to the device while the one before it is used."""
         job = self.job
-        made = ((step, batch := job.batch(step), send(batch, job.mesh)) for step in range(start + 1, job.steps + 2))
+        made = (
+            (step, batch := job.batch(step), send(batch, job.mesh))
+            for step in range(start + 1, job.steps + 2)
+        )
         return (current for current, _ in itertools.pairwise(made))
 
     def _observe(self, step: int, observer: Observer) -> None:
         """The observer runs in the first process, on a whole model on one device."""
         job, variables = self.job, self.state.weights | self.job.frozen
         if job.mesh:
-            variables = jax.tree.map(lambda leaf: everywhere(leaf, job.mesh).addressable_data(0), variables)
+            variables = jax.tree.map(
+                lambda leaf: everywhere(leaf, job.mesh).addressable_data(0), variables
+            )
         if cluster.is_first():
             observer(Snapshot(step, job.step.model, variables, job.tokenizer, job.train.chat))
 
@@ -200,10 +248,25 @@ class _Loop:
         self.saver.poll()
 
         line = None
-        if step == 1 or metrics.skipped or self._is_due(step, self.job.config.train.log_every) or self._validates(step):
-            line = {"step": step, "loss": float(metrics.loss), "grad_norm": float(metrics.grad_norm)}
-            line |= {"lr": float(metrics.lr), "tokens": self.tokens, "tokens_per_second": self.speed.read(ended)}
-            line |= {"peak_memory_bytes": peak_memory()} | ({"skipped": True} if metrics.skipped else {})
+        if (
+            step == 1
+            or metrics.skipped
+            or self._is_due(step, self.job.config.train.log_every)
+            or self._validates(step)
+        ):
+            line = {
+                "step": step,
+                "loss": float(metrics.loss),
+                "grad_norm": float(metrics.grad_norm),
+            }
+            line |= {
+                "lr": float(metrics.lr),
+                "tokens": self.tokens,
+                "tokens_per_second": self.speed.read(ended),
+            }
+            line |= {"peak_memory_bytes": peak_memory()} | (
+                {"skipped": True} if metrics.skipped else {}
+            )
             if self.job.step.scales_loss:
                 line["loss_scale"] = float(metrics.loss_scale)
             if self._validates(step):
@@ -214,14 +277,18 @@ class _Loop:
                     self.folder.log(line)
             except OSError as error:
                 self.saver.wait()
-                raise UserError(f"Logging step {step} failed: {error}\n{last_good(self.folder)}") from None
+                raise UserError(
+                    f"Logging step {step} failed: {error}\n{last_good(self.folder)}"
+                ) from None
         show(step, line)
         if metrics.failures:
             self._on_non_finite(step, batch, int(metrics.failures))
 
     def _on_non_finite(self, step: int, batch: Batch, failures: int) -> None:
         logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
-        if failures < (PATIENCE if step < self.job.steps else min(2, step)):  # Nor may a run end well in a streak.
+        if failures < (
+            PATIENCE if step < self.job.steps else min(2, step)
+        ):  # Nor may a run end well in a streak.
             return
         self.saver.wait()
         culprit = first_non_finite(self.compiled.step, self.state.weights, self.job.frozen, batch)
@@ -237,7 +304,9 @@ class _Loop:
         assert job.valid is not None
         settings = job.config.train
         size = settings.batch_size // settings.accumulation
-        for part in itertools.islice(job.valid.batches(size), settings.valid_batches * settings.accumulation):
+        for part in itertools.islice(
+            job.valid.batches(size), settings.valid_batches * settings.accumulation
+        ):
             rows = jax.tree.map(itemgetter(own_rows(size, job.mesh)), part)
             total += self.total_loss(self.state.weights, job.frozen, send(rows, job.mesh))
             targets += int(part.mask.sum())
@@ -247,7 +316,11 @@ class _Loop:
 
     def _validates(self, step: int) -> bool:
         settings = self.job.config.train
-        return self.job.valid is not None and settings.valid_batches > 0 and self._is_due(step, settings.valid_every)
+        return (
+            self.job.valid is not None
+            and settings.valid_batches > 0
+            and self._is_due(step, settings.valid_every)
+        )
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.job.steps

@@ -22,7 +22,9 @@ from scops.training.step import Step, TrainState, Variables
 
 logger = logging.getLogger(__name__)
 
-HEADROOM = 0.95  # `auto` leaves the rest for the next batch, validation and gaps between allocations.
+HEADROOM = (
+    0.95  # `auto` leaves the rest for the next batch, validation and gaps between allocations.
+)
 FEW_LAYERS = 4  # Up to here, a compile costs too little to be worth foreseeing.
 
 
@@ -32,7 +34,9 @@ class CompiledStep:
     run: jax.stages.Compiled
 
     @classmethod
-    def of(cls, step: Step, state: TrainState, frozen: Variables, batch: Batch, options: dict[str, Any]) -> Self:
+    def of(
+        cls, step: Step, state: TrainState, frozen: Variables, batch: Batch, options: dict[str, Any]
+    ) -> Self:
         """From the arguments' shapes and shardings. The state is updated in place."""
         outputs = jax.tree.map(lambda leaf: leaf.sharding, state), whole(step.mesh)
         jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=outputs)
@@ -61,7 +65,9 @@ def compile_step(job: Job) -> CompiledStep:
         try:
             if (compiled := _compile(job, level)).need <= budget:
                 return compiled
-        except jax.errors.JaxRuntimeError as error:  # XLA tries kernels on real buffers while it compiles.
+        except (
+            jax.errors.JaxRuntimeError
+        ) as error:  # XLA tries kernels on real buffers while it compiles.
             if not _is_out_of_memory(error):
                 raise
     return _compile(job, last)
@@ -86,7 +92,9 @@ def shortage(job: Job, need: int) -> str:
     if (job.mesh.shape[FSDP] if job.mesh else 1) < jax.device_count():
         remedies.append("a larger mesh.fsdp, to split the weights over more devices")
     if config.lora is None:
-        remedies.append("lora={}, to train only an adapter" if config.model.source else "a smaller model")
+        remedies.append(
+            "lora={}, to train only an adapter" if config.model.source else "a smaller model"
+        )
     else:
         remedies.append("a quantized base (a GGUF, or model.quantize=q4_k_m) or a smaller one")
     return (
@@ -110,7 +118,9 @@ def explaining_exhaustion(job: Job | None = None, need: int = 0) -> Iterator[Non
             else f"Out of memory: the model alone does not fit in the {in_units(room())} that this process has on the "
             f"{device().device_kind}. Try lora={{}} with model.quantize=q4_k_m, or a smaller model."
         )
-        raise UserError(f"{advice} Is another program using the device? ({str(error).splitlines()[0]})") from None
+        raise UserError(
+            f"{advice} Is another program using the device? ({str(error).splitlines()[0]})"
+        ) from None
 
 
 def room() -> int:
@@ -119,7 +129,9 @@ def room() -> int:
 
 
 def in_units(size: float) -> str:
-    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    unit, name = (
+        (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    )
     return f"{size / unit:.1f} {name}"
 
 
@@ -127,11 +139,15 @@ def _compile(job: Job, level: str) -> CompiledStep:
     step = dataclasses.replace(job.step, model=job.step.model.clone(remat=level))
     with repeatable(job.config.train.deterministic):
         frozen = placed(job.frozen, job.mesh)
-        return CompiledStep.of(step, job.state_shapes, frozen, job.batch_shapes, compiler_options(job))
+        return CompiledStep.of(
+            step, job.state_shapes, frozen, job.batch_shapes, compiler_options(job)
+        )
 
 
 def compiler_options(job: Job) -> dict[str, Any]:
-    return CUBLAS_ONLY | ({"xla_gpu_deterministic_ops": True} if job.config.train.deterministic else {})
+    return CUBLAS_ONLY | (
+        {"xla_gpu_deterministic_ops": True} if job.config.train.deterministic else {}
+    )
 
 
 def _least_saved(job: Job, level: str) -> float:
@@ -140,7 +156,9 @@ def _least_saved(job: Job, level: str) -> float:
     if model.config.layers <= FEW_LAYERS:
         return 0
     rows = _device_rows(job) // job.step.accumulation
-    part = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), job.batch_shapes)
+    part = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), job.batch_shapes
+    )
 
     def saved(layers: int) -> int:
         short = model.clone(config=dataclasses.replace(model.config, layers=layers), remat=level)
@@ -150,7 +168,9 @@ def _least_saved(job: Job, level: str) -> float:
                 lambda weights, *rest: jax.vjp(lambda weights: loss(weights, *rest), weights)[1],
                 *(job.state_shapes.weights, job.frozen, part),
             )
-        of_weights = {leaf.shape for leaf in jax.tree.leaves((job.state_shapes.weights, job.frozen))}
+        of_weights = {
+            leaf.shape for leaf in jax.tree.leaves((job.state_shapes.weights, job.frozen))
+        }
         return nbytes([leaf for leaf in jax.tree.leaves(residuals) if leaf.shape not in of_weights])
 
     # XLA recomputes cheap elementwise residuals inside its fusions, so it keeps only a part of those that JAX names.

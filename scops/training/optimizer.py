@@ -9,7 +9,9 @@ from jax.typing import ArrayLike
 
 from scops.config import OptimizerConfig
 
-type Optimizer = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+type Optimizer = (
+    optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+)
 
 
 def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -21,12 +23,16 @@ def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
         peak_step = max(config.warmup_steps, 1)
         decayed = jnp.clip((step - peak_step) / max(steps - peak_step, 1), 0, 1)
         left = (1 + jnp.cos(jnp.pi * decayed)) / 2 if config.schedule == "cosine" else 1 - decayed
-        return config.lr * warmed * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)
+        return (
+            config.lr * warmed * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)
+        )
 
     return schedule
 
 
-def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, schedule: optax.Schedule
+) -> optax.GradientTransformation:
     """Weight decay is on matrices only. Clipping is the step's, which needs the norm anyway."""
     adamw = optax.adamw(
         schedule,
@@ -40,7 +46,9 @@ def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.G
         return adamw
     # Updates of about the size of AdamW's, so that one learning rate serves both.
     muon = optax.contrib.muon(schedule, weight_decay=config.weight_decay, consistent_rms=0.2)
-    return optax.partition({"muon": muon, "adamw": adamw}, lambda weights: jax.tree.map_with_path(_group, weights))
+    return optax.partition(
+        {"muon": muon, "adamw": adamw}, lambda weights: jax.tree.map_with_path(_group, weights)
+    )
 
 
 def choose_optimizer(

@@ -25,7 +25,11 @@ def make_mesh(config: Config) -> Mesh | None:
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     data, fsdp = mesh_shape(config, len(devices), may_idle=jax.process_count() == 1)
     if data * fsdp < len(devices):
-        logger.warning("Training on %d of the %d devices, to suit mesh and the batch.", data * fsdp, len(devices))
+        logger.warning(
+            "Training on %d of the %d devices, to suit mesh and the batch.",
+            data * fsdp,
+            len(devices),
+        )
     return mesh_of(devices, data, fsdp) if data * fsdp > 1 else None
 
 
@@ -38,10 +42,16 @@ def mesh_shape(config: Config, devices: int, *, may_idle: bool) -> tuple[int, in
         raise UserError(f"{named} need {fixed} devices, but there are {devices}")
     if -1 in (data, fsdp):
         most = devices // fixed
-        free = max((n for n in range(1, most + 1) if rows % (n * fixed) == 0), default=1) if may_idle else most
+        free = (
+            max((n for n in range(1, most + 1) if rows % (n * fixed) == 0), default=1)
+            if may_idle
+            else most
+        )
         data, fsdp = (abs(data), free) if fsdp == -1 else (free, fsdp)
     if data * fsdp < devices and not may_idle:
-        raise UserError(f"{named} use {data * fsdp} devices, but several processes must use all of their {devices}")
+        raise UserError(
+            f"{named} use {data * fsdp} devices, but several processes must use all of their {devices}"
+        )
     if rows % (data * fsdp):
         raise UserError(
             f"train.batch_size ({train.batch_size}) must be a multiple of train.accumulation ({train.accumulation}) "
@@ -53,11 +63,15 @@ def mesh_shape(config: Config, devices: int, *, may_idle: bool) -> tuple[int, in
 def placed[Tree](tree: Tree, mesh: Mesh | None = None) -> Tree:
     """The shapes of variables or of a state, each with its sharding."""
     where = shardings(tree, mesh) if mesh else jax.tree.map(lambda _: whole(None), tree)
-    return jax.tree.map(lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), tree, where)
+    return jax.tree.map(
+        lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), tree, where
+    )
 
 
 def whole(mesh: Mesh | None) -> Sharding:
-    return NamedSharding(mesh, WHOLE) if mesh else jax.sharding.make_single_device_sharding(device())
+    return (
+        NamedSharding(mesh, WHOLE) if mesh else jax.sharding.make_single_device_sharding(device())
+    )
 
 
 def by_rows(mesh: Mesh | None) -> Sharding:
@@ -68,7 +82,11 @@ def own_rows(count: int, mesh: Mesh | None) -> slice:
     """Which of a batch's rows go to this process's devices."""
     if mesh is None:
         return slice(None)
-    own = [index for index, device in enumerate(mesh.devices.flat) if device.process_index == jax.process_index()]
+    own = [
+        index
+        for index, device in enumerate(mesh.devices.flat)
+        if device.process_index == jax.process_index()
+    ]
     return slice(own[0] * count // mesh.size, (own[-1] + 1) * count // mesh.size)
 
 
@@ -109,4 +127,7 @@ def nbytes(tree: Any) -> int:
 
 def device_bytes(tree: Any) -> int:
     """What one device holds of it."""
-    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+    )

@@ -13,7 +13,14 @@ from scops.text.display import printable
 from scops.training import cluster
 from scops.training.folder import RunFolder
 from scops.training.job import Job, prepare
-from scops.training.memory import CompiledStep, compile_step, explaining_exhaustion, in_units, require_room, room
+from scops.training.memory import (
+    CompiledStep,
+    compile_step,
+    explaining_exhaustion,
+    in_units,
+    require_room,
+    room,
+)
 from scops.training.placement import device, device_bytes
 
 EXAMPLE_CHARACTERS = 4000
@@ -23,13 +30,17 @@ def dry_run(config: Config) -> None:
     """Print an example, the data's counts and the step's memory. The run folder is read, but never written."""
     cluster.join()
     console, folder = (
-        Console(soft_wrap=True, markup=False, highlight=False, emoji=False, quiet=not cluster.is_first()),
+        Console(
+            soft_wrap=True, markup=False, highlight=False, emoji=False, quiet=not cluster.is_first()
+        ),
         RunFolder(Path(config.out).expanduser()),
     )
     folder.require_free_or_run()
     with explaining_exhaustion():
         job = prepare(config, folder.saved_tokenizer())
-    console.print("The first example, with its targets between ⟦ and ⟧:\n", _example(job.train), "", sep="\n")
+    console.print(
+        "The first example, with its targets between ⟦ and ⟧:\n", _example(job.train), "", sep="\n"
+    )
     for name, data in ("Training", job.train), ("Validation", job.valid):
         console.print(f"{name} data: {'none' if data is None else _counts(data)}.")
     with explaining_exhaustion(job):
@@ -43,7 +54,10 @@ def summary(job: Job, compiled: CompiledStep) -> str:
     config, state, model = job.config, job.state_shapes, compiled.step.model
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
     epochs = job.steps * config.train.batch_size / job.train.rows
-    parts = {"trained weights": device_bytes(state.weights), "frozen weights": device_bytes(job.frozen)}
+    parts = {
+        "trained weights": device_bytes(state.weights),
+        "frozen weights": device_bytes(job.frozen),
+    }
     parts["optimizer"] = device_bytes(state.moments)
     parts["gradients and activations"] = max(compiled.need - sum(parts.values()), 0)
     where = f"the {device().device_kind}"
@@ -62,7 +76,9 @@ def _example(data: Dataset) -> Text:
     text = Text()
     for span, is_target in data.example():
         shown = printable(span[:EXAMPLE_CHARACTERS]) + "…" * (len(span) > EXAMPLE_CHARACTERS)
-        text.append(f"⟦{shown}⟧" if is_target else shown, style="bold green" if is_target else "dim")
+        text.append(
+            f"⟦{shown}⟧" if is_target else shown, style="bold green" if is_target else "dim"
+        )
     return text
 
 

@@ -20,7 +20,14 @@ from scops.training.placement import device
 logger = logging.getLogger(__name__)
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+}
 
 Line = Mapping[str, float]
 
@@ -49,15 +56,23 @@ def peak_memory() -> int:
     """The most bytes ever in use on the device; on a CPU, the process's peak resident size."""
     if peak := (device().memory_stats() or {}).get("peak_bytes_in_use"):
         return peak
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 @contextlib.contextmanager
 def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | None], None]]:
     """Yields a function to call with each finished step, and its line of metrics if it has one."""
     console = Console(stderr=True, quiet=not cluster.is_first())
-    columns = TextColumn("{task.completed}/{task.total}"), BarColumn(bar_width=None), TextColumn("{task.description}")
-    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4) as bar:
+    columns = (
+        TextColumn("{task.completed}/{task.total}"),
+        BarColumn(bar_width=None),
+        TextColumn("{task.description}"),
+    )
+    with Progress(
+        *columns, console=console, disable=not console.is_terminal, refresh_per_second=4
+    ) as bar:
         task = bar.add_task("", total=job.steps, completed=start)
 
         def show(step: int, line: Line | None) -> None:
@@ -71,8 +86,16 @@ def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | Non
 
 def _describe(job: Job, line: Line) -> str:
     rate, model = line["tokens_per_second"], job.step.model
-    tflops = rate * model.config.flops_per_token(job.config.data.seq_len, frozen=bool(model.lora)) / 1e12
+    tflops = (
+        rate * model.config.flops_per_token(job.config.data.seq_len, frozen=bool(model.lora)) / 1e12
+    )
     peak = next((peak for name, peak in PEAK_TFLOPS.items() if name in device().device_kind), None)
-    usage = f"{tflops / peak / (job.mesh.size if job.mesh else 1):.0%} MFU" if peak else f"{tflops:.3g} TFLOP/s"
-    left = datetime.timedelta(seconds=math.ceil((job.steps - line["step"]) * line["tokens"] / line["step"] / rate))
+    usage = (
+        f"{tflops / peak / (job.mesh.size if job.mesh else 1):.0%} MFU"
+        if peak
+        else f"{tflops:.3g} TFLOP/s"
+    )
+    left = datetime.timedelta(
+        seconds=math.ceil((job.steps - line["step"]) * line["tokens"] / line["step"] / rate)
+    )
     return f"loss {line['loss']:.4f}  {rate:,.0f} tok/s  {usage}  {in_units(line['peak_memory_bytes'])}  {left} left"

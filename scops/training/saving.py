@@ -27,7 +27,9 @@ class Saver:
         self._folder, self._store, self._keep = folder, folder.checkpoints, keep
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
-        logging.getLogger("absl").addFilter(_is_news)  # It stays, since orbax's threads may outlive the run.
+        logging.getLogger("absl").addFilter(
+            _is_news
+        )  # It stays, since orbax's threads may outlive the run.
 
     def save(self, step: int, state: TrainState, tokens: int) -> None:
         """Returns once the state is copied to the host, so that the next step may overwrite it."""
@@ -52,7 +54,9 @@ class Saver:
 
     def _finish(self, step: int, finish: Callable[[], None]) -> None:
         with self._explaining_failure(step):
-            flush([self._folder.path / METRICS])  # No step that a checkpoint covers is ever logged again.
+            flush(
+                [self._folder.path / METRICS]
+            )  # No step that a checkpoint covers is ever logged again.
             finish()
         self._prune()
 
@@ -64,9 +68,13 @@ class Saver:
     def _explaining_failure(self, step: int) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # tensorstore reports a full disk as a ValueError, orbax as a RuntimeError.
+        except (
+            Exception
+        ) as error:  # tensorstore reports a full disk as a ValueError, orbax as a RuntimeError.
             self._prune()
-            raise UserError(f"Saving step {step} failed: {str(error)[:300]}\n{last_good(self._folder)}") from error
+            raise UserError(
+                f"Saving step {step} failed: {str(error)[:300]}\n{last_good(self._folder)}"
+            ) from error
 
 
 def last_good(folder: RunFolder) -> str:
@@ -77,10 +85,14 @@ def last_good(folder: RunFolder) -> str:
 
 def restore(job: Job, checkpoint: Checkpoint) -> TrainState:
     shapes = _trees(job.state_shapes)
-    for weight in jax.tree.leaves(job.inherited):  # The checkpoint's take their place, and need their room.
+    for weight in jax.tree.leaves(
+        job.inherited
+    ):  # The checkpoint's take their place, and need their room.
         weight.delete()
     trees = checkpoint.restore(shapes)
-    return TrainState(trees["weights"], trees["optimizer"]["moments"], Health(**trees["optimizer"]["health"]))
+    return TrainState(
+        trees["weights"], trees["optimizer"]["moments"], Health(**trees["optimizer"]["health"])
+    )
 
 
 def require_disk_space(job: Job, folder: RunFolder, step: int) -> None:
@@ -101,4 +113,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def _trees(state: TrainState) -> dict[str, Any]:
-    return {"weights": state.weights, "optimizer": {"moments": state.moments, "health": state.health._asdict()}}
+    return {
+        "weights": state.weights,
+        "optimizer": {"moments": state.moments, "health": state.health._asdict()},
+    }

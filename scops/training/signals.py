@@ -16,8 +16,12 @@ def deferring_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    is_main = threading.current_thread() is threading.main_thread()  # Python lets no other thread set a handler.
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    is_main = (
+        threading.current_thread() is threading.main_thread()
+    )  # Python lets no other thread set a handler.
+    before = {
+        number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main
+    }
     try:
         yield received
     finally:

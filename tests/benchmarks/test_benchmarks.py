@@ -20,13 +20,24 @@ BY_NAME = {row.name: row for row in ROWS}
     [
         ["norm/65536x768", "matvec/q4_k/4096x4096"],
         pytest.param(["attention/64x1024", "attention/packed", "quantize"], marks=pytest.mark.slow),
-        pytest.param(["generation/8b-q4_k_m/adapter", "generation/*/memory"], marks=pytest.mark.slow),
+        pytest.param(
+            ["generation/8b-q4_k_m/adapter", "generation/*/memory"], marks=pytest.mark.slow
+        ),
         pytest.param(["training/qlora"], marks=pytest.mark.slow),
     ],
     ids=lambda names: names[0],
 )
 def test_smoke(names, tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "--smoke", "--recorded", "--json", tmp_path / "out.json", *names]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        "--smoke",
+        "--recorded",
+        "--json",
+        tmp_path / "out.json",
+        *names,
+    ]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     done = subprocess.run(command, cwd=runner.ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -40,7 +51,10 @@ def test_a_failure_loses_no_other_row(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     jobs = {
         runner.Job("no_such:job", (), 1): ["a/b/c"],
-        runner.Job("peers.jax_peer:attention", (), 1): ["attention/no-such/forward", "attention/8x2048/forward"],
+        runner.Job("peers.jax_peer:attention", (), 1): [
+            "attention/no-such/forward",
+            "attention/8x2048/forward",
+        ],
     }
     figures = {}
     runner.run(jobs, tmp_path, lambda _, row, figure: figures.update({row: figure}))
@@ -53,7 +67,17 @@ def test_tables_mark_recorded_peers_and_turn_times_into_speedups():
     row = BY_NAME["matvec/q4_k/4096x4096"]
     figures = {(row.job, row.name): 4.0, (row.peers["PyTorch int4"], row.name): 8.0}
     _, first, second, *_ = results.tables(results.summarize([row], figures))
-    assert first.split() == ["q4_k/4096x4096", "4", "us", "3.15", "79%", "PyTorch", "int4", "8", "2.00x"]
+    assert first.split() == [
+        "q4_k/4096x4096",
+        "4",
+        "us",
+        "3.15",
+        "79%",
+        "PyTorch",
+        "int4",
+        "8",
+        "2.00x",
+    ]
     assert second.split() == ["cuBLAS", "bf16", "16*", "4.00x"]
 
 
@@ -66,5 +90,9 @@ def test_the_decode_limit_counts_the_files_own_bytes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     shape = Shape(256, 8, 4, 2, 256, 512, 1, 32, tied=False)
     tensors = gguf.GGUFReader(synthetic_gguf(shape, "q4_k_m")).tensors
-    read = [tensor for tensor in tensors if len(tensor.shape) == 2 and tensor.name != "token_embd.weight"]
+    read = [
+        tensor
+        for tensor in tensors
+        if len(tensor.shape) == 2 and tensor.name != "token_embd.weight"
+    ]
     assert bytes_per_token(shape, "q4_k_m") == sum(tensor.n_bytes for tensor in read)

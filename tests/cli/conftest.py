@@ -31,7 +31,9 @@ def scops(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def run(*args, piped=b"", typed=None):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)) if typed is None else Terminal(typed))
+        monkeypatch.setattr(
+            "sys.stdin", io.TextIOWrapper(io.BytesIO(piped)) if typed is None else Terminal(typed)
+        )
         with pytest.raises(SystemExit) as exit:
             main([str(arg) for arg in args])
         return Outcome(exit.value.code, *capsys.readouterr())

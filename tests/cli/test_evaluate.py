@@ -11,7 +11,9 @@ EXACT = "--dtype", "float32", "--json"
 def losses(reference, torch, ids):
     with torch.no_grad():
         logits = reference(torch.tensor([ids[:-1]])).logits[0]
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none").tolist()
+    return torch.nn.functional.cross_entropy(
+        logits, torch.tensor(ids[1:]), reduction="none"
+    ).tolist()
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3-Q6_K.gguf"])
@@ -37,10 +39,18 @@ def test_windows_score_every_token_after_the_first_once(scops, llama, reference,
 
 def test_conversations_score_on_their_replies(scops, llama, reference, torch, tmp_path):
     tokenizer, expected = load_tokenizer(llama), []
-    rows = [{"question": "Why?", "answer": "Because."}, {"question": "And the ferry?", "answer": "It left at dawn."}]
+    rows = [
+        {"question": "Why?", "answer": "Because."},
+        {"question": "And the ferry?", "answer": "It left at dawn."},
+    ]
     for row in rows:
-        prompt = tokenizer.encode_chat([{"role": "user", "content": row["question"]}], add_generation_prompt=True)
-        reply = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+        prompt = tokenizer.encode_chat(
+            [{"role": "user", "content": row["question"]}], add_generation_prompt=True
+        )
+        reply = [
+            {"role": "user", "content": row["question"]},
+            {"role": "assistant", "content": row["answer"]},
+        ]
         ids = tokenizer.encode_chat(reply, add_generation_prompt=False)
         end = next(at for at in range(len(prompt), len(ids)) if ids[at] in tokenizer.stop_ids)
         expected += losses(reference, torch, ids[: end + 1])[len(prompt) - 1 :]

@@ -11,7 +11,9 @@ SAMPLED = "--temperature", 1, "--top-k", 50, "--max-tokens", 9, "--dtype", "floa
 
 def test_greedy_text_is_that_of_transformers(scops, llama, reference, torch):
     [row] = scops("infer", llama, "--prompt", "The ferry", *GREEDY, "--json").rows
-    expected = reference.generate(torch.tensor([row["prompt_ids"]]), max_new_tokens=9, do_sample=False)
+    expected = reference.generate(
+        torch.tensor([row["prompt_ids"]]), max_new_tokens=9, do_sample=False
+    )
     assert row["prompt_ids"] + row["ids"] == expected[0].tolist()
 
 
@@ -41,13 +43,23 @@ def test_a_stop_string_cuts_the_text(scops, llama):
 
 
 def test_each_prompt_of_a_file_can_be_repeated_alone_from_its_seed(scops, llama, tmp_path):
-    rows = [{"prompt": "One"}, {"messages": [{"role": "user", "content": "Two"}]}, {"prompt": "One"}]
+    rows = [
+        {"prompt": "One"},
+        {"messages": [{"role": "user", "content": "Two"}]},
+        {"prompt": "One"},
+    ]
     (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     batch = scops("infer", llama, "--prompts", path, "--batch-size", 2, *SAMPLED, "--json").rows
     assert len({row["seed"] for row in batch}) == 3
-    for row, given in zip(batch, [("--prompt", "One"), ("--chat", "Two"), ("--prompt", "One")], strict=True):
+    for row, given in zip(
+        batch, [("--prompt", "One"), ("--chat", "Two"), ("--prompt", "One")], strict=True
+    ):
         [alone] = scops("infer", llama, *given, *SAMPLED, "--seed", row["seed"], "--json").rows
-        assert (alone["prompt_ids"], alone["ids"], alone["text"]) == (row["prompt_ids"], row["ids"], row["text"])
+        assert (alone["prompt_ids"], alone["ids"], alone["text"]) == (
+            row["prompt_ids"],
+            row["ids"],
+            row["text"],
+        )
 
 
 def test_a_terminal_gets_a_chat_that_remembers_until_cleared(scops, llama):
@@ -55,16 +67,22 @@ def test_a_terminal_gets_a_chat_that_remembers_until_cleared(scops, llama):
     first, second, afresh = chat.rows
     turns = [("system", "S"), ("user", "A"), ("assistant", first["text"]), ("user", "B")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    assert second["prompt_ids"] == load_tokenizer(llama).encode_chat(messages, add_generation_prompt=True)
+    assert second["prompt_ids"] == load_tokenizer(llama).encode_chat(
+        messages, add_generation_prompt=True
+    )
     assert afresh["prompt_ids"] == first["prompt_ids"]
 
 
-def test_a_chat_forgets_its_oldest_turns_and_outlives_a_line_that_is_too_long(scops, llama, tmp_path):
+def test_a_chat_forgets_its_oldest_turns_and_outlives_a_line_that_is_too_long(
+    scops, llama, tmp_path
+):
     for file in llama.iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())
     config = json.loads((llama / "config.json").read_text()) | {"max_position_embeddings": 64}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    chat = scops("infer", tmp_path, *GREEDY, "--json", typed="A\n" + "long " * 99 + "\n" + "B\n" * 4)
+    chat = scops(
+        "infer", tmp_path, *GREEDY, "--json", typed="A\n" + "long " * 99 + "\n" + "B\n" * 4
+    )
     assert [len(row["ids"]) for row in chat.rows] == [9] * 5
     assert "fills the model's context of 64" in chat.err
     assert "messages are forgotten" in chat.err

@@ -17,7 +17,9 @@ def start(*args, folder, **options):
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     environment.pop("PYTHONUNBUFFERED", None)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.Popen([sys.executable, *map(str, args)], cwd=folder, env=environment, text=True, **options)
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)], cwd=folder, env=environment, text=True, **options
+    )
 
 
 def python(*args, folder, **options):
@@ -29,7 +31,9 @@ def python(*args, folder, **options):
     return subprocess.CompletedProcess(args, process.returncode, out, err)
 
 
-@pytest.mark.parametrize("program", [("-m", "scops.cli"), (ROOT / "train.py",), (ROOT / "infer.py",)])
+@pytest.mark.parametrize(
+    "program", [("-m", "scops.cli"), (ROOT / "train.py",), (ROOT / "infer.py",)]
+)
 def test_help_imports_nothing_heavy(tmp_path, program):
     done = python("-X", "importtime", *program, "--help", folder=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -51,7 +55,16 @@ def test_a_closed_standard_input_is_a_missing_prompt(tmp_path):
 
 
 def test_no_notice_lands_inside_a_reply(shared, tmp_path):
-    command = ROOT / "infer.py", shared / "models" / "llama", "--prompt", "The", "--temperature", 0, "--max-tokens", 8
+    command = (
+        ROOT / "infer.py",
+        shared / "models" / "llama",
+        "--prompt",
+        "The",
+        "--temperature",
+        0,
+        "--max-tokens",
+        8,
+    )
     apart = python(*command, folder=tmp_path)
     together = python(*command, folder=tmp_path, stderr=subprocess.STDOUT)
     assert apart.stdout.strip() and apart.stdout in together.stdout
@@ -61,7 +74,14 @@ def test_no_notice_lands_inside_a_reply(shared, tmp_path):
 @pytest.fixture
 def plot(tmp_path):
     """The quickest command that prints a result."""
-    line = {"step": 1, "loss": 1.0, "grad_norm": 1.0, "lr": 1.0, "tokens": 1, "tokens_per_second": 1.0}
+    line = {
+        "step": 1,
+        "loss": 1.0,
+        "grad_norm": 1.0,
+        "lr": 1.0,
+        "tokens": 1,
+        "tokens_per_second": 1.0,
+    }
     (tmp_path / "metrics.jsonl").write_text(json.dumps(line) + "\n")
     return lambda stdout: python("-m", "scops.cli", "plot", ".", folder=tmp_path, stdout=stdout)
 
@@ -101,10 +121,21 @@ def test_a_trained_run_generates_and_a_second_process_compiles_nothing(tmp_path)
     assert trained.returncode == 0, trained.stderr
 
     def infer():
-        done = python(ROOT / "infer.py", "runs/tiny", "--prompt", "The", "--seed", 1, "--json", folder=tmp_path)
+        done = python(
+            ROOT / "infer.py",
+            "runs/tiny",
+            "--prompt",
+            "The",
+            "--seed",
+            1,
+            "--json",
+            folder=tmp_path,
+        )
         assert done.returncode == 0, done.stderr
         programs = (tmp_path / "cache" / "scops" / "compiled").iterdir()
-        return json.loads(done.stdout)["ids"], sorted(p.name for p in programs if p.name.startswith("jit_decode_steps"))
+        return json.loads(done.stdout)["ids"], sorted(
+            p.name for p in programs if p.name.startswith("jit_decode_steps")
+        )
 
     ids, programs = infer()
     assert ids and programs

@@ -24,40 +24,59 @@ def total(rows, field):
 def test_a_training_step_counts_the_models_flops_in_the_right_layers(profile, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(3000))))
     settings = f"data.train={tmp_path / 'text.txt'}", "model.vocab_size=512", "train.batch_size=4"
-    [result] = profile("tiny", *settings, "train.accumulation=2", f"out={tmp_path / 'run'}", "--json").rows
+    [result] = profile(
+        "tiny", *settings, "train.accumulation=2", f"out={tmp_path / 'run'}", "--json"
+    ).rows
     layers = {row["name"]: row for row in result["layers"]}
     assert {"embedding", "layers_0", "layers_1", "head and loss", "optimizer"} <= layers.keys()
     assert layers["head and loss"]["flops"] == 6 * 4 * 128 * 128 * 512
     assert layers["layers_0"]["flops"] == layers["layers_1"]["flops"]
-    assert total([row for row in result["ops"] if row["name"].startswith("mlp")], "flops") == 2 * 18 * 512 * 128 * 256
+    assert (
+        total([row for row in result["ops"] if row["name"].startswith("mlp")], "flops")
+        == 2 * 18 * 512 * 128 * 256
+    )
     # Attention may compute hidden scores, and some of them again.
     assert 1 <= total(result["layers"], "flops") / (4 * 128 * SHAPE.flops_per_token(128)) < 1.2
     assert total(result["layers"], "seconds") == pytest.approx(total(result["ops"], "seconds"))
     assert result["memory"]["optimizer"] == pytest.approx(2 * result["memory"]["weights"], rel=1e-3)
-    assert {path.name.partition(".")[2] for path in Path(result["trace"]).parent.iterdir()} >= {"hlo.gz"}
-    assert list(Path(result["trace"]).parent.glob("*.trace.json.gz")) and not (tmp_path / "run").exists()
+    assert {path.name.partition(".")[2] for path in Path(result["trace"]).parent.iterdir()} >= {
+        "hlo.gz"
+    }
+    assert (
+        list(Path(result["trace"]).parent.glob("*.trace.json.gz"))
+        and not (tmp_path / "run").exists()
+    )
 
 
 def test_a_decode_step_reads_each_weight_once(profile, llama):
     [result] = profile(llama, "--dtype", "float32", "--json").rows
     params = load_model(llama, dtype="float32").params
-    mlps = sum(leaf.nbytes for index in range(2) for leaf in jax.tree.leaves(params[f"layers_{index}"]["mlp"]))
-    assert total([row for row in result["ops"] if row["name"].startswith("mlp")], "bytes") == pytest.approx(
-        mlps, rel=0.05
+    mlps = sum(
+        leaf.nbytes
+        for index in range(2)
+        for leaf in jax.tree.leaves(params[f"layers_{index}"]["mlp"])
     )
+    assert total(
+        [row for row in result["ops"] if row["name"].startswith("mlp")], "bytes"
+    ) == pytest.approx(mlps, rel=0.05)
     assert result["memory"]["weights"] == sum(leaf.nbytes for leaf in jax.tree.leaves(params))
 
 
 @pytest.mark.slow
 def test_the_text_has_both_tables(profile, llama):
     outcome = profile(llama, "--temperature", 1, "--batch-size", 3)
-    assert all(part in outcome.out for part in ("3 sequences", "\nlayers_1 ", "\nsampling: ", "Kernels ")), outcome
+    assert all(
+        part in outcome.out for part in ("3 sequences", "\nlayers_1 ", "\nsampling: ", "Kernels ")
+    ), outcome
 
 
 def test_on_a_gpu_the_kernels_add_up_to_the_step(gpu, profile):
     [result] = profile("124m", "model.layers=2", "data.train=builtin:python-docs", "--json").rows
     assert total(result["layers"], "seconds") == pytest.approx(result["step_seconds"], rel=0.1)
-    assert total([row for row in result["layers"] if row["name"] == "other"], "seconds") < 0.03 * result["step_seconds"]
+    assert (
+        total([row for row in result["layers"] if row["name"] == "other"], "seconds")
+        < 0.03 * result["step_seconds"]
+    )
 
 
 def test_mistakes_are_named(profile, llama):

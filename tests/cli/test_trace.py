@@ -11,17 +11,24 @@ def altered(llama, folder, value):
     """A copy with one weight of its second layer changed."""
     shutil.copytree(llama, folder, copy_function=shutil.copyfile)
     name = "model.layers.1.mlp.down_proj.weight"
-    [(path, tensors)] = [(path, found) for path in folder.glob("*.safetensors") if name in (found := load_file(path))]
+    [(path, tensors)] = [
+        (path, found) for path in folder.glob("*.safetensors") if name in (found := load_file(path))
+    ]
     tensors[name][7, 0] = value
     save_file(tensors, path)
     return folder
 
 
-def test_the_states_and_predictions_are_those_of_transformers(scops, llama, reference, torch, tmp_path):
+def test_the_states_and_predictions_are_those_of_transformers(
+    scops, llama, reference, torch, tmp_path
+):
     [result] = scops("trace", llama, *OPTIONS, "--save", tmp_path / "states.npz", "--json").rows
     with torch.no_grad():
         expected = reference(torch.tensor([result["prompt_ids"]]), output_hidden_states=True)
-    saved, layers = np.load(tmp_path / "states.npz"), {layer["name"]: layer for layer in result["layers"]}
+    saved, layers = (
+        np.load(tmp_path / "states.npz"),
+        {layer["name"]: layer for layer in result["layers"]},
+    )
     assert list(layers) == ["embedding", "layers_0", "layers_1", "norm"]
     for name, state in zip(
         ["embedding", "layers_0", "norm"], expected.hidden_states, strict=True
@@ -33,11 +40,15 @@ def test_the_states_and_predictions_are_those_of_transformers(scops, llama, refe
         assert layer["largest"] == saved[name][layer["token"], layer["channel"]]
     best = expected.logits[0, -1].softmax(0).topk(5)
     assert [row["id"] for row in result["predictions"]] == best.indices.tolist()
-    np.testing.assert_allclose([row["probability"] for row in result["predictions"]], best.values, rtol=1e-3)
+    np.testing.assert_allclose(
+        [row["probability"] for row in result["predictions"]], best.values, rtol=1e-3
+    )
 
 
 def test_a_comparison_finds_the_layer_where_two_models_part(scops, llama, tmp_path):
-    [result] = scops("trace", altered(llama, tmp_path / "other", 5), "--against", llama, *OPTIONS, "--json").rows
+    [result] = scops(
+        "trace", altered(llama, tmp_path / "other", 5), "--against", llama, *OPTIONS, "--json"
+    ).rows
     assert [layer["error"] > 0 for layer in result["layers"]] == [False, False, True, True]
     assert result["kl"] > 0
 

@@ -8,7 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from model import LoraConfig, RopeScaling
-from scops.config import Config, DataConfig, ModelSection, TrainConfig, dump_config, load_config, recipe_names
+from scops.config import (
+    Config,
+    DataConfig,
+    ModelSection,
+    TrainConfig,
+    dump_config,
+    load_config,
+    recipe_names,
+)
 from scops.errors import UserError
 
 CLEAN = """\
@@ -31,7 +39,9 @@ optimizer:
 @pytest.fixture
 def load(tmp_path):
     def load(content, *overrides):
-        (tmp_path / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        (tmp_path / "job.yaml").write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
         return load_config(tmp_path / "job.yaml", overrides)
 
     return load
@@ -88,9 +98,17 @@ def test_how_a_file_was_saved_changes_nothing(load, variant):
         ("v_proj]", "v_proj", "job.yaml:7: this is not valid YAML"),
         ("  rank: 8\n  targets: [q_proj, v_proj]\n", "", "job.yaml:4: lora is empty"),
         ("  train: Data/a.jsonl\n", "", "job.yaml: data.train is required"),
-        ("org/Model", "org/Model\n  width: 8", "job.yaml:4: model.width cannot be set together with model.source"),
+        (
+            "org/Model",
+            "org/Model\n  width: 8",
+            "job.yaml:4: model.width cannot be set together with model.source",
+        ),
         ("source: org/Model", "width: 8", "job.yaml:2: model needs a source .* layers, heads"),
-        ("org/Model", "!!python/object/apply:os.getcwd []", "job.yaml:3: model.source must be text"),
+        (
+            "org/Model",
+            "!!python/object/apply:os.getcwd []",
+            "job.yaml:3: model.source must be text",
+        ),
         ("org/Model", "[" * 10_000, "job.yaml:3: values may nest at most 8 deep"),
         ("org/Model", "a\0b", r"job.yaml:3: .* U\+0000"),
         ("org/Model", "x" * 300_000, "at most 256 KiB"),
@@ -105,9 +123,20 @@ def test_a_mistake_is_named_with_its_line(load, old, new, message):
 
 def test_overrides(load):
     config = load(
-        CLEAN, "train.epochs=1.5", "lora=null", "data.train=[a, b]", "data.fields.prompt=Ask", "seed=1", "seed=2"
+        CLEAN,
+        "train.epochs=1.5",
+        "lora=null",
+        "data.train=[a, b]",
+        "data.fields.prompt=Ask",
+        "seed=1",
+        "seed=2",
     )
-    assert (config.train.steps, config.train.epochs, config.lora, config.seed) == (None, 1.5, None, 2)
+    assert (config.train.steps, config.train.epochs, config.lora, config.seed) == (
+        None,
+        1.5,
+        None,
+        2,
+    )
     assert config.data == DataConfig(["a", "b"], fields={"prompt": "Ask"})
     assert load(CLEAN, "lora=null", "lora={}").lora == LoraConfig()
     assert load(CLEAN, "lora.targets=all").lora == LoraConfig(rank=8)
@@ -124,7 +153,10 @@ def test_overrides(load):
         ("model.quantize=q4_k_m", "needs a lora section"),
         ("lora.rank=4", "lora needs a model.source"),
         ("model.heads=3", "the command line: .* must be a multiple of model.heads"),
-        ("train.sample_prompts=[Why?]", "in train.sample_prompts. Text with punctuation needs quotes"),
+        (
+            "train.sample_prompts=[Why?]",
+            "in train.sample_prompts. Text with punctuation needs quotes",
+        ),
         ("model.architecture=gpt2", "'gpt2' is not supported"),
     ],
 )
@@ -133,13 +165,19 @@ def test_bad_overrides(override, message):
         load_config("tiny", [override])
 
 
-@pytest.mark.parametrize("text", ["${oc.env:HOME}", "???", "1.10", "no", "a: b # c", "[red]x", "A=b", "007"])
+@pytest.mark.parametrize(
+    "text", ["${oc.env:HOME}", "???", "1.10", "no", "a: b # c", "[red]x", "A=b", "007"]
+)
 def test_a_path_stays_text_through_an_override_and_the_saved_config(load, text):
     config = load(CLEAN, f"out={text}")
     assert config.out == text and load(dump_config(config)) == config
 
 
-@given(st.integers(0, len(CLEAN)), st.integers(0, 8), st.text(":-[]{}&*!|>'\"#%?,.\\ \n\ta1", max_size=6))
+@given(
+    st.integers(0, len(CLEAN)),
+    st.integers(0, 8),
+    st.text(":-[]{}&*!|>'\"#%?,.\\ \n\ta1", max_size=6),
+)
 def test_any_edit_gives_a_config_or_a_user_error(tmp_path_factory, at, removed, added):
     path = tmp_path_factory.getbasetemp() / "edited.yaml"
     path.write_text(CLEAN[:at] + added + CLEAN[at + removed :])
@@ -161,9 +199,17 @@ def test_recipes_load_by_name_and_survive_saving(load):
 
 
 def test_a_new_model_fills_in_its_shape(load):
-    config = load_config("tiny", ["model.ffn_width=null", "model.rope_scaling={type: linear, factor: 2}"])
+    config = load_config(
+        "tiny", ["model.ffn_width=null", "model.rope_scaling={type: linear, factor: 2}"]
+    )
     shape = load(dump_config(config)).model.new_model(vocab_size=5, max_length=77)
-    assert (shape.vocab_size, shape.max_length, shape.kv_heads, shape.head_dim, shape.ffn_width) == (
+    assert (
+        shape.vocab_size,
+        shape.max_length,
+        shape.kv_heads,
+        shape.head_dim,
+        shape.ffn_width,
+    ) == (
         2048,
         77,
         2,
@@ -175,7 +221,9 @@ def test_a_new_model_fills_in_its_shape(load):
 
 def test_a_config_made_in_python_is_checked_too():
     with pytest.raises(UserError, match=r"train\.remat must be one of auto"):
-        Config(model=ModelSection(source="m"), data=DataConfig("d"), train=TrainConfig(remat="some"))
+        Config(
+            model=ModelSection(source="m"), data=DataConfig("d"), train=TrainConfig(remat="some")
+        )
 
 
 def test_the_docs_list_exactly_the_keys():
@@ -189,7 +237,11 @@ def test_the_docs_list_exactly_the_keys():
 
 
 def test_sample_prompts_stay_as_they_were_written(tmp_path):
-    for written, read in {"Who is Al?": "Who is Al?", "def F(x):": "def F(x):", "[' A: ', No]": [" A: ", "No"]}.items():
+    for written, read in {
+        "Who is Al?": "Who is Al?",
+        "def F(x):": "def F(x):",
+        "[' A: ', No]": [" A: ", "No"],
+    }.items():
         config = load_config("tiny", [f"train.sample_prompts={written}"])
         assert config.train.sample_prompts == read
         (tmp_path / "config.yaml").write_text(dump_config(config))

@@ -9,7 +9,15 @@ from scops.data import open_dataset
 from scops.text import Tokenizer
 from scops.text.template import CHATML
 
-SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+SPECIAL = [
+    "<s>",
+    "</s>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|eot_id|>",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -23,14 +31,20 @@ def byte_tokenizer():
     """Makes tokenizers with one token a byte, so that a test can count tokens by eye."""
 
     def make(template=CHATML, *, adds_bos=False, eos="</s>", spare_ids=0):
-        pieces = [f"spare{index}" for index in range(spare_ids)] + sorted(pre_tokenizers.ByteLevel.alphabet())
-        backend = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+        pieces = [f"spare{index}" for index in range(spare_ids)] + sorted(
+            pre_tokenizers.ByteLevel.alphabet()
+        )
+        backend = tokenizers.Tokenizer(
+            models.BPE({piece: index for index, piece in enumerate(pieces)}, [])
+        )
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         backend.add_special_tokens(SPECIAL)
         bos_id = backend.token_to_id("<s>")
         if adds_bos:
-            backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos_id)])
+            backend.post_processor = processors.TemplateProcessing(
+                "<s> $A", special_tokens=[("<s>", bos_id)]
+            )
         return Tokenizer(backend, template, bos_id, backend.token_to_id(eos))
 
     return make

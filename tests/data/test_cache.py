@@ -38,13 +38,17 @@ open_dataset(DataConfig(sys.argv[1]), Tokenizer.load(sys.argv[2]), seed=0)
 def builds(monkeypatch):
     """The folders that were tokenized into."""
     folders, write = [], corpus._write
-    monkeypatch.setattr(corpus, "_write", lambda folder, *rest: (folders.append(folder), write(folder, *rest)))
+    monkeypatch.setattr(
+        corpus, "_write", lambda folder, *rest: (folders.append(folder), write(folder, *rest))
+    )
     return folders
 
 
 def test_the_same_content_is_tokenized_once_wherever_it_lies(write, load, builds):
     assert load(write("a.txt", TEXT)).fingerprint == load(write("moved/b.txt", TEXT)).fingerprint
-    assert load(write("a.txt", TEXT), seq_len=7).fingerprint != load(write("a.txt", TEXT)).fingerprint
+    assert (
+        load(write("a.txt", TEXT), seq_len=7).fingerprint != load(write("a.txt", TEXT)).fingerprint
+    )
     assert len(builds) == 1
 
 
@@ -52,7 +56,10 @@ def test_an_edit_that_keeps_size_and_time_is_seen(write, load, stream, tokenizer
     path = write("a.txt", TEXT)
     before, then = load(path), Path(path).stat()
     os.utime(write("a.txt", TEXT.replace("owl", "bat")), ns=(then.st_atime_ns, then.st_mtime_ns))
-    assert "bat" in tokenizer.decode(stream(load(path))) and load(path).fingerprint != before.fingerprint
+    assert (
+        "bat" in tokenizer.decode(stream(load(path)))
+        and load(path).fingerprint != before.fingerprint
+    )
 
 
 def test_another_tokenizer_template_or_field_is_seen(write, load, tokenizer, byte_tokenizer):
@@ -66,7 +73,9 @@ def test_another_tokenizer_template_or_field_is_seen(write, load, tokenizer, byt
     assert len({dataset.fingerprint for dataset in datasets}) == 4
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-2], lambda data: bytes([data[0] ^ 1]) + data[1:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-2], lambda data: bytes([data[0] ^ 1]) + data[1:]]
+)
 def test_a_damaged_cache_is_made_again(write, load, stream, cache, caplog, damage):
     path = write("a.txt", TEXT)
     expected = stream(load(path))
@@ -75,11 +84,16 @@ def test_a_damaged_cache_is_made_again(write, load, stream, cache, caplog, damag
     assert stream(load(path)) == expected and "damaged" in caplog.text
 
 
-def test_a_killed_preparation_is_never_taken_for_a_whole_one(write, load, stream, tokenizer, cache, tmp_path):
+def test_a_killed_preparation_is_never_taken_for_a_whole_one(
+    write, load, stream, tokenizer, cache, tmp_path
+):
     path = write("a.txt", TEXT * 30)
     tokenizer.save(tmp_path / "tokenizer")
     command = [sys.executable, "-c", KILLED_WHILE_WRITING, path, tmp_path / "tokenizer"]
-    assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode
+        == -signal.SIGKILL
+    )
     [partial] = cache.glob("*.partial")
     assert (partial / "tokens").stat().st_size > 0
     assert tokenizer.decode(stream(load(path))) == TEXT * 30 + "</s>"
@@ -88,7 +102,9 @@ def test_a_killed_preparation_is_never_taken_for_a_whole_one(write, load, stream
 
 def test_a_file_that_grows_while_it_is_read_is_refused(write, load, cache, monkeypatch):
     original = corpus._write
-    monkeypatch.setattr(corpus, "_write", lambda *arguments: (original(*arguments), write("a.txt", TEXT * 2)))
+    monkeypatch.setattr(
+        corpus, "_write", lambda *arguments: (original(*arguments), write("a.txt", TEXT * 2))
+    )
     with pytest.raises(UserError, match=r"a\.txt changed while"):
         load(write("a.txt", TEXT))
     assert not list(cache.glob("*/"))
@@ -109,10 +125,14 @@ def test_of_two_at_once_only_one_builds(cache):
 
     def prepare(_):
         both_here.wait()
-        return cached(cache / "entry", lambda folder: built.append((folder / "data").write_text("whole")))
+        return cached(
+            cache / "entry", lambda folder: built.append((folder / "data").write_text("whole"))
+        )
 
     with ThreadPoolExecutor(2) as pool:
-        assert [(folder / "data").read_text() for folder in pool.map(prepare, range(2))] == ["whole"] * 2
+        assert [(folder / "data").read_text() for folder in pool.map(prepare, range(2))] == [
+            "whole"
+        ] * 2
     assert len(built) == 1
 
 

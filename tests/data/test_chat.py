@@ -18,12 +18,18 @@ from scops.text.template import CHATML
 
 # Small templates, each with the trait of a family that makes its targets hard to find.
 ASSISTANT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}" + CHATML
+DEFAULT_SYSTEM = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
+    + CHATML
+)
 HEADERS = (
     "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
     "{{ m.content | trim }}<|eot_id|>{% endfor %}"
 )
-LLAMA_3 = HEADERS + "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
+LLAMA_3 = (
+    HEADERS
+    + "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
+)
 ALWAYS_PROMPTS = HEADERS + "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}"
 QWEN_3 = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -32,9 +38,7 @@ QWEN_3 = (
     "<think>\n{{ m.reasoning_content or thought.removeprefix('<think>').strip() }}\n</think>\n\n{% endif %}"
     "{{ answer }}<|im_end|>\n{% endfor %}"
 )
-NO_THOUGHTS = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
-)
+NO_THOUGHTS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
 MOVING_SYSTEM = (
     "{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
     "[INST]{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
@@ -57,7 +61,10 @@ TEMPLATES = {
 
 
 def conversation(*contents, system=None):
-    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
+    turns = [
+        {"role": ("user", "assistant")[index % 2], "content": text}
+        for index, text in enumerate(contents)
+    ]
     return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
 
 
@@ -82,7 +89,9 @@ def replies(dataset, tokenizer):
 
 @pytest.mark.parametrize("adds_bos", [False, True])
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_targets_are_the_replies_in_the_context_of_generation(write, load, byte_tokenizer, name, adds_bos):
+def test_targets_are_the_replies_in_the_context_of_generation(
+    write, load, byte_tokenizer, name, adds_bos
+):
     template, end = TEMPLATES[name]
     tokenizer = byte_tokenizer(template, adds_bos=adds_bos)
     # Replies that also stand in a prompt and in the template's own words, where a search would find them first.
@@ -92,7 +101,9 @@ def test_targets_are_the_replies_in_the_context_of_generation(write, load, byte_
     assert [text for _, text in found] == [answer + end for answer in answers]
     for turn, (context, _) in enumerate(found):
         prompt = tokenizer.encode_chat(row["messages"][: 2 + 2 * turn], add_generation_prompt=True)
-        filler = tokenizer.encode("<think>\n\n</think>\n\n", add_special_tokens=False) * (name == "qwen 3")
+        filler = tokenizer.encode("<think>\n\n</think>\n\n", add_special_tokens=False) * (
+            name == "qwen 3"
+        )
         assert context == prompt + filler
         assert context.count(tokenizer.bos_id) == int(adds_bos or "bos_token" in (template or ""))
 
@@ -108,16 +119,26 @@ def test_reasoning_is_learned_in_its_turn_and_gone_from_the_next(write, load, by
     row = conversation("a", "<think>\nfirst\n</think>\n\nb", "c", "d")
     row["messages"][-1]["reasoning_content"] = "second"
     (_, first), (context, second) = replies(load(write("a.jsonl", [row]), tokenizer), tokenizer)
-    assert (first, second) == ("<think>\nfirst\n</think>\n\nb<|im_end|>", "<think>\nsecond\n</think>\n\nd<|im_end|>")
+    assert (first, second) == (
+        "<think>\nfirst\n</think>\n\nb<|im_end|>",
+        "<think>\nsecond\n</think>\n\nd<|im_end|>",
+    )
     assert "first" not in tokenizer.decode(context)
 
 
 @pytest.mark.parametrize("opened", ["", "<think>\n"])
 def test_reasoning_survives_a_template_that_never_shows_it(write, load, byte_tokenizer, opened):
-    tokenizer = byte_tokenizer(NO_THOUGHTS + ASSISTANT.replace("assistant\n", f"assistant\n{opened}"))
+    tokenizer = byte_tokenizer(
+        NO_THOUGHTS + ASSISTANT.replace("assistant\n", f"assistant\n{opened}")
+    )
     reply = "<think>\nhm\n</think>b"
-    [(context, text)] = replies(load(write("a.jsonl", [conversation("a", reply)]), tokenizer), tokenizer)
-    assert tokenizer.decode(context).endswith(f"assistant\n{opened}") and opened + text == reply + "<|im_end|>"
+    [(context, text)] = replies(
+        load(write("a.jsonl", [conversation("a", reply)]), tokenizer), tokenizer
+    )
+    assert (
+        tokenizer.decode(context).endswith(f"assistant\n{opened}")
+        and opened + text == reply + "<|im_end|>"
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,15 +148,26 @@ def test_reasoning_survives_a_template_that_never_shows_it(write, load, byte_tok
 def test_a_think_block_that_the_prompt_opens_is_opened_once_and_closed(
     write, load, byte_tokenizer, reply, given, learned
 ):
-    tokenizer = byte_tokenizer(NO_THOUGHTS + ASSISTANT.replace("assistant\n", "assistant\n<think>\n"))
-    [(context, text)] = replies(load(write("a.jsonl", [conversation("a", reply)]), tokenizer), tokenizer)
-    assert tokenizer.decode(context).endswith(f"assistant\n{given}") and text == f"{learned}<|im_end|>"
+    tokenizer = byte_tokenizer(
+        NO_THOUGHTS + ASSISTANT.replace("assistant\n", "assistant\n<think>\n")
+    )
+    [(context, text)] = replies(
+        load(write("a.jsonl", [conversation("a", reply)]), tokenizer), tokenizer
+    )
+    assert (
+        tokenizer.decode(context).endswith(f"assistant\n{given}") and text == f"{learned}<|im_end|>"
+    )
 
 
 def test_reasoning_cannot_follow_a_think_block_that_the_prompt_closes(write, load, byte_tokenizer):
-    tokenizer = byte_tokenizer(NO_THOUGHTS + ASSISTANT.replace("assistant\n", "assistant\n<think>\n</think>"))
+    tokenizer = byte_tokenizer(
+        NO_THOUGHTS + ASSISTANT.replace("assistant\n", "assistant\n<think>\n</think>")
+    )
     with pytest.raises(UserError, match=r"a\.jsonl:2: the reply could never be generated"):
-        load(write("a.jsonl", [conversation("a", "b"), conversation("a", "<think>\nhm\n</think>b")]), tokenizer)
+        load(
+            write("a.jsonl", [conversation("a", "b"), conversation("a", "<think>\nhm\n</think>b")]),
+            tokenizer,
+        )
 
 
 def test_an_end_of_turn_that_is_not_read_as_its_token_is_refused(write, load, byte_tokenizer):
@@ -146,11 +178,18 @@ def test_an_end_of_turn_that_is_not_read_as_its_token_is_refused(write, load, by
 
 
 def test_a_reply_that_the_template_refuses_is_named(write, load, byte_tokenizer):
-    no_thinking = byte_tokenizer(QWEN_3 + ASSISTANT.replace("assistant\n", "assistant\n<think>\n\n</think>\n\n"))
-    path = write("a.jsonl", [conversation("a", "b"), conversation("a", "<think>\nhm\n</think>\n\nb", system="c")])
+    no_thinking = byte_tokenizer(
+        QWEN_3 + ASSISTANT.replace("assistant\n", "assistant\n<think>\n\n</think>\n\n")
+    )
+    path = write(
+        "a.jsonl",
+        [conversation("a", "b"), conversation("a", "<think>\nhm\n</think>\n\nb", system="c")],
+    )
     with pytest.raises(UserError, match=r"a\.jsonl:2: the reply could never be generated"):
         load(path, no_thinking)
-    strict = byte_tokenizer("{{ raise_exception('No system role') if messages[0].role == 'system' }}" + CHATML)
+    strict = byte_tokenizer(
+        "{{ raise_exception('No system role') if messages[0].role == 'system' }}" + CHATML
+    )
     with pytest.raises(UserError, match=r"a\.jsonl:2: .*No system role"):
         load(path, strict)
 
@@ -158,7 +197,10 @@ def test_a_reply_that_the_template_refuses_is_named(write, load, byte_tokenizer)
 def test_tool_calls_are_learned_or_refused_but_never_left_out(write, load, byte_tokenizer):
     row = conversation("6 times 7?", None)
     row["messages"][1]["tool_calls"] = [{"name": "times", "arguments": [6, 7.0]}]
-    row["messages"] += [{"role": "tool", "content": "42"}, {"role": "assistant", "content": "It is 42."}]
+    row["messages"] += [
+        {"role": "tool", "content": "42"},
+        {"role": "assistant", "content": "It is 42."},
+    ]
     path = write("a.jsonl", [row])
     calls = "message['content'] + (message.tool_calls | tojson if message.tool_calls else '')"
     tokenizer = byte_tokenizer(CHATML.replace("message['content']", calls))
@@ -196,12 +238,19 @@ def test_gsm8k_packs_at_least_95_percent_full(load, shared, smollm2):
     dataset = load(str(path), tokenizer, 2048)
     filled = (next(dataset.batches(dataset.rows)).segment_ids >= 0).mean()
     assert dataset.stats.fill == pytest.approx(filled) and filled >= 0.95
-    answers = [json.loads(line)["answer"] + "<|im_end|>" for line in path.read_text().split("\n") if line]
+    answers = [
+        json.loads(line)["answer"] + "<|im_end|>" for line in path.read_text().split("\n") if line
+    ]
     assert sorted(text for _, text in replies(dataset, tokenizer)) == sorted(answers)
 
 
 def test_long_rows_are_cut_or_dropped_and_counted_aloud(write, load, tokenizer, caplog):
-    rows = [conversation("a", "b"), conversation("a", "c" * 99), conversation("a" * 99, "d"), conversation("a", "")]
+    rows = [
+        conversation("a", "b"),
+        conversation("a", "c" * 99),
+        conversation("a" * 99, "d"),
+        conversation("a", ""),
+    ]
     dataset = load(write("a.jsonl", rows), seq_len=30)
     assert sorted(text for _, text in replies(dataset, tokenizer)) == ["b<|im_end|>", "c" * 11]
     assert dataclasses.astuple(dataset.stats) == (2, 21 + 30, 2 + 11, 2, 1, 51 / 60)
@@ -239,7 +288,11 @@ def test_the_bundled_instructions_are_all_usable(load):
     assert stats.examples > 100 and stats.dropped == stats.truncated == 0
 
 
-@given(st.integers(1, 300).flatmap(lambda room: st.tuples(st.just(room), st.lists(st.integers(1, room)))))
+@given(
+    st.integers(1, 300).flatmap(
+        lambda room: st.tuples(st.just(room), st.lists(st.integers(1, room)))
+    )
+)
 def test_packing_places_each_example_once_and_wastes_little(case):
     capacity, lengths = case[0], np.array(case[1], np.int64)
     rows = pack(lengths, capacity)

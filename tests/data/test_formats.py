@@ -19,7 +19,11 @@ from scops.data.reader import read
 from scops.data.shapes import RowShapes
 from scops.errors import UserError
 
-PAIRS = [("What is a café, then?", 'A place; it serves "coffee".'), ("Two lines", "one\ntwo"), ("Price?", "1.50")]
+PAIRS = [
+    ("What is a café, then?", 'A place; it serves "coffee".'),
+    ("Two lines", "one\ntwo"),
+    ("Price?", "1.50"),
+]
 QA = [{"question": question, "answer": answer} for question, answer in PAIRS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in QA)
 GOOD = '{"question": "a", "answer": "b"}\n'
@@ -51,13 +55,28 @@ EXPECTED = [chat(("user", question), ("assistant", answer)) for question, answer
 SHAPES = {
     "messages": lambda q, a: {"messages": chat(("user", q), ("assistant", a))},
     "bare messages": lambda q, a: chat(("user", q), ("assistant", a)),
-    "bare, content first": lambda q, a: [{"content": q, "role": "user"}, {"content": a, "role": "assistant"}],
-    "parts": lambda q, a: {"messages": chat(("user", [{"type": "text", "text": c} for c in q]), ("assistant", a))},
-    "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
-    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a, "text": "both, in another template"},
+    "bare, content first": lambda q, a: [
+        {"content": q, "role": "user"},
+        {"content": a, "role": "assistant"},
+    ],
+    "parts": lambda q, a: {
+        "messages": chat(("user", [{"type": "text", "text": c} for c in q]), ("assistant", a))
+    },
+    "sharegpt": lambda q, a: {
+        "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]
+    },
+    "alpaca": lambda q, a: {
+        "instruction": q,
+        "input": "",
+        "output": a,
+        "text": "both, in another template",
+    },
     "instruction": lambda q, a: {"instruction": q, "response": a, "system": None},
     "completion": lambda q, a: {"prompt": q, "completion": a},
-    "completion as messages": lambda q, a: {"prompt": chat(("user", q)), "completion": chat(("assistant", a))},
+    "completion as messages": lambda q, a: {
+        "prompt": chat(("user", q)),
+        "completion": chat(("assistant", a)),
+    },
     "capitals": lambda q, a: {"Question ": q, "ANSWER": a},
 }
 
@@ -81,30 +100,50 @@ SAVED = {
     "excel.csv": table().encode("cp1252"),
     "excel.txt": table("\t").encode("utf-16"),
     "plain.tsv": table("\t"),
-    "messages.csv": table(header=["messages"], body=[[json.dumps(messages)] for messages in EXPECTED]),
+    "messages.csv": table(
+        header=["messages"], body=[[json.dumps(messages)] for messages in EXPECTED]
+    ),
     "plain.parquet": parquet(QA),
     "nested": parquet([{"messages": messages} for messages in EXPECTED]),
 }
 
 BROKEN = {
     "syntax.jsonl": (GOOD + '\n{"question": "a", "answer": "b"\n' + GOOD, ":3: not valid JSON"),
-    "missing.jsonl": (GOOD + '{"question": "a"}\n', ":2: expected the fields .* but found question"),
+    "missing.jsonl": (
+        GOOD + '{"question": "a"}\n',
+        ":2: expected the fields .* but found question",
+    ),
     "null.jsonl": (GOOD + '{"question": "a", "answer": null}\n', ":2: `answer` has no value"),
     "object.jsonl": (GOOD + '{"question": "a", "answer": {"b": 1}}\n', ":2: `answer` must be text"),
     "scalar.jsonl": (GOOD + "7\n", ":2: a row must be an object"),
     "mixed.jsonl": (GOOD + '{"text": "a"}\n', ":2: text and conversations cannot be mixed"),
-    "surrogate.jsonl": (GOOD + '{"question": "\\ud83d", "answer": "b"}\n', ":2: the text is not valid Unicode"),
+    "surrogate.jsonl": (
+        GOOD + '{"question": "\\ud83d", "answer": "b"}\n',
+        ":2: the text is not valid Unicode",
+    ),
     "deep.jsonl": (GOOD + "[" * 100_000, ":2: the row is nested too deeply"),
-    "role.jsonl": ([{"messages": chat(("user", "a"), ("narrator", "b"))}], ':1: message 2 has the role "narrator"'),
-    "image.jsonl": ([{"messages": chat(("user", [{"type": "image"}]))}], ":1: .* part of type 'image'"),
-    "tools.jsonl": ([{"messages": EXPECTED[0], "tools": [{"name": "f"}]}], ":1: `tools` is not supported"),
+    "role.jsonl": (
+        [{"messages": chat(("user", "a"), ("narrator", "b"))}],
+        ':1: message 2 has the role "narrator"',
+    ),
+    "image.jsonl": (
+        [{"messages": chat(("user", [{"type": "image"}]))}],
+        ":1: .* part of type 'image'",
+    ),
+    "tools.jsonl": (
+        [{"messages": EXPECTED[0], "tools": [{"name": "f"}]}],
+        ":1: `tools` is not supported",
+    ),
     "array.json": (f'[\n{GOOD},\n{{"answer": "b"}}]', ":4: expected the fields"),
     "cut.json": (f"[\n{GOOD},", ":3: the array is never closed"),
     "extra.csv": (table() + "a,b,c\n", ":6: 3 cells under a header of 2"),
     "quote.csv": (table() + 'a,"b\nc,d\n', ":6: unexpected end of data"),
     "twice.csv": ("question,answer,answer\na,b,c\n", ":1: two columns are named 'answer'"),
     "unknown.csv": ("id,body,type\n1,a,text\n2,b,text\n", ":1: no header .* found id, body, type"),
-    "null.parquet": (parquet([*QA, {"question": "a", "answer": None}]), ":4: `answer` has no value"),
+    "null.parquet": (
+        parquet([*QA, {"question": "a", "answer": None}]),
+        ":4: `answer` has no value",
+    ),
     "cut.parquet": (parquet(QA)[:-20], " is not a whole Parquet file"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], ": Compressed file ended"),
     "bytes.txt": ("é\n".encode() * 20_000 + b"\xff", ":20001: the text is not valid Unicode"),
@@ -118,7 +157,9 @@ BROKEN = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_gives_the_same_conversation(write, shape):
     path = write("rows.jsonl", [SHAPES[shape](*pair) for pair in PAIRS])
-    assert [(value.messages, value.replies) for value in values(path)] == [(messages, [1]) for messages in EXPECTED]
+    assert [(value.messages, value.replies) for value in values(path)] == [
+        (messages, [1]) for messages in EXPECTED
+    ]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -136,7 +177,10 @@ def test_a_broken_file_is_named_with_its_line(write, load, name):
 
 
 def test_system_and_context_join_the_conversation(write):
-    path = write("rows.jsonl", [{"system": "Be brief.", "instruction": "Translate.", "input": "owl", "output": True}])
+    path = write(
+        "rows.jsonl",
+        [{"system": "Be brief.", "instruction": "Translate.", "input": "owl", "output": True}],
+    )
     assert values(path)[0].messages == chat(
         ("system", "Be brief."), ("user", "Translate.\n\nowl"), ("assistant", "true")
     )
@@ -144,7 +188,9 @@ def test_system_and_context_join_the_conversation(write):
 
 def test_fields_name_the_columns(write):
     path = write("rows.csv", "Frage,Antwort,text\na,b,c\n")
-    assert values(path, prompt="Frage", response="Antwort")[0].messages == chat(("user", "a"), ("assistant", "b"))
+    assert values(path, prompt="Frage", response="Antwort")[0].messages == chat(
+        ("user", "a"), ("assistant", "b")
+    )
     assert values(path, text="frage")[0].text == "a"
     with pytest.raises(UserError, match="no field `sytem`"):
         values(path, prompt="Frage", response="Antwort", system="sytem")
@@ -158,12 +204,19 @@ def test_only_weighted_replies_to_a_prompt_are_learned(write):
     messages = chat(*[("assistant", "Hello"), ("user", "a")] * 3, ("assistant", "b"))
     messages[2]["weight"] = 0
     completion = {"prompt": messages[1:-1], "completion": messages[-1:]}
-    path = write("rows.jsonl", [{"messages": messages}, completion, {"question": " ", "answer": "b"}])
+    path = write(
+        "rows.jsonl", [{"messages": messages}, completion, {"question": " ", "answer": "b"}]
+    )
     assert [value.replies for value in values(path)] == [[4, 6], [5], []]
 
 
 def calling(calls):
-    return {"messages": [*chat(("user", "a")), {"role": "assistant", "content": None, "tool_calls": calls}]}
+    return {
+        "messages": [
+            *chat(("user", "a")),
+            {"role": "assistant", "content": None, "tool_calls": calls},
+        ]
+    }
 
 
 def call(arguments):
@@ -175,11 +228,15 @@ def test_tool_calls_reach_the_template_as_objects_however_they_were_saved(write)
     arguments = [{"city": "Zürich"}, {"days": [{"from": 1}, {"to": 2}]}, {}]
     for path in (
         write("objects.jsonl", [calling(call(each)) for each in arguments]),
-        write("openai.jsonl", [calling(call(json.dumps(each) if each else "")) for each in arguments]),
+        write(
+            "openai.jsonl", [calling(call(json.dumps(each) if each else "")) for each in arguments]
+        ),
         write("cells.jsonl", [calling(json.dumps(call(each))) for each in arguments]),
         write("structs.parquet", parquet([calling(call(each)) for each in arguments])),
     ):
-        assert [value.messages[1]["tool_calls"] for value in values(path)] == list(map(call, arguments)), path
+        assert [value.messages[1]["tool_calls"] for value in values(path)] == list(
+            map(call, arguments)
+        ), path
     for calls in call("{city"), "f(1)", ["f"]:
         with pytest.raises(UserError, match=r"bad\.jsonl:1: .*message 2.* must be"):
             values(write("bad.jsonl", [calling(calls)]))
@@ -188,7 +245,9 @@ def test_tool_calls_reach_the_template_as_objects_however_they_were_saved(write)
 @pytest.mark.parametrize("extra", [{"question": "Who hoots?"}, {"history": [["Hello", "Hi"]]}])
 def test_a_part_of_the_prompt_that_is_not_read_is_named_once(write, caplog, extra):
     row = {"instruction": "Answer.", "input": "", "output": "The owl.", "id": 7}
-    path = write("rows.jsonl", [row | {"history": [], "prompt": "Answer."}, row | extra, row | extra])
+    path = write(
+        "rows.jsonl", [row | {"history": [], "prompt": "Answer."}, row | extra, row | extra]
+    )
     values(path, prompt="instruction")
     assert not caplog.text
     values(path)
@@ -216,18 +275,29 @@ JSON = st.recursive(
 
 
 @reusing_fixtures
-@given(st.lists(JSON, min_size=1, max_size=5), st.integers(1, 40), st.sampled_from([None, 1]), st.booleans())
-def test_json_is_read_alike_wherever_the_window_ends(write, monkeypatch, extras, block, indent, as_array):
+@given(
+    st.lists(JSON, min_size=1, max_size=5),
+    st.integers(1, 40),
+    st.sampled_from([None, 1]),
+    st.booleans(),
+)
+def test_json_is_read_alike_wherever_the_window_ends(
+    write, monkeypatch, extras, block, indent, as_array
+):
     monkeypatch.setattr(rows, "BLOCK", block)
     records = [{"text": "a", "extra": extra} for extra in extras]
     texts = [json.dumps(record, indent=indent) for record in records]
     path = write("rows.json", "[" + ",\n".join(texts) + "]" if as_array else "\n".join(texts))
     lines = [1 + sum(text.count("\n") + 1 for text in texts[:index]) for index in range(len(texts))]
-    assert list(rows.json_rows(DataFile(Path(path)), RowShapes({}))) == list(zip(lines, records, strict=True))
+    assert list(rows.json_rows(DataFile(Path(path)), RowShapes({}))) == list(
+        zip(lines, records, strict=True)
+    )
 
 
 @reusing_fixtures
-@given(st.sampled_from(sorted(SAVED)), st.integers(0, 2000), st.integers(0, 8), st.binary(max_size=4))
+@given(
+    st.sampled_from(sorted(SAVED)), st.integers(0, 2000), st.integers(0, 8), st.binary(max_size=4)
+)
 def test_a_damaged_file_is_read_or_refused_but_never_crashes(write, name, at, removed, inserted):
     data = SAVED[name] if isinstance(SAVED[name], bytes) else SAVED[name].encode()
     at %= len(data)
@@ -237,7 +307,9 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(write, name, at, re
         assert name in str(error)
 
 
-FIELD = st.sampled_from(["messages", "prompt", "completion", "system", "input", "text", "role", "content", "weight"])
+FIELD = st.sampled_from(
+    ["messages", "prompt", "completion", "system", "input", "text", "role", "content", "weight"]
+)
 NEAR_ROW = st.recursive(
     st.sampled_from([None, 0, 1.5, "", "user", "assistant"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(FIELD, inner, max_size=4),

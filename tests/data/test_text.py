@@ -17,7 +17,9 @@ from scops.errors import UserError
 from scops.text import Tokenizer
 
 PROSE = topics["assignment"] + "\n\n\n" + "梟は夜に飛ぶ。昼は眠る。" * 40 + " 🦉 12345\t\tend\n"
-WORDS_AND_LINE_ENDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+WORDS_AND_LINE_ENDS = (
+    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def trained(family):
@@ -28,14 +30,20 @@ def trained(family):
         )
     elif family == "llama 3":
         words = pre_tokenizers.Split(Regex(WORDS_AND_LINE_ENDS), "isolated")
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [words, pre_tokenizers.ByteLevel(False, use_regex=False)]
+        )
     else:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=["<s>", "</s>"], show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, special_tokens=["<s>", "</s>"], show_progress=False
+    )
     backend.train_from_iterator([PROSE], trainer)
     if family == "sentencepiece":  # As Llama 2 has it: no splitting, and a space before every text.
         backend.pre_tokenizer = None
-        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return Tokenizer(backend, bos_id=0, eos_id=1)
 
@@ -59,8 +67,14 @@ def test_files_folders_globs_and_lists(write, load, stream, tokenizer, tmp_path,
     first = write("corpus/a [draft].txt", "one\r\n".encode("utf-16"))
     write("corpus/b/c.txt.gz", gzip.compress(b"two"))
     write("corpus/b/d.jsonl", [{"text": "three"}, {"text": ""}, {"content": 4}])
-    pyarrow.parquet.write_table(pyarrow.table({"id": [1], "Text": ["five"]}), tmp_path / "corpus/e.parquet")
-    for name, content in {".git/config": "no", "README.md": "no", "logo.png": b"\x89PNG" + bytes(20)}.items():
+    pyarrow.parquet.write_table(
+        pyarrow.table({"id": [1], "Text": ["five"]}), tmp_path / "corpus/e.parquet"
+    )
+    for name, content in {
+        ".git/config": "no",
+        "README.md": "no",
+        "logo.png": b"\x89PNG" + bytes(20),
+    }.items():
         write(f"corpus/{name}", content)
 
     def documents(source):
@@ -102,7 +116,9 @@ def test_a_batch_depends_on_seed_and_step_alone(write, load):
 
 def test_order_and_fingerprint_stay_what_saved_runs_expect(write, load, tokenizer):
     dataset = load(write("a.txt", "abcdefgh"), seq_len=1)
-    chat = load(write("a.jsonl", [{"prompt": "a", "completion": "b" * length} for length in range(1, 30)]))
+    chat = load(
+        write("a.jsonl", [{"prompt": "a", "completion": "b" * length} for length in range(1, 30)])
+    )
     assert tokenizer.decode(dataset.batch(1, 8).tokens[:, 0]) == "eagbchfd"
     assert [dataset.fingerprint, chat.fingerprint] == ["d740de93c000900a", "62a44e954fdf42a9"]
 
@@ -111,13 +127,24 @@ def test_validation_is_the_end_of_the_text_and_shares_no_target(write, stream, t
     config = DataConfig(write("a.txt", PROSE), seq_len=32, valid_fraction=0.1)
     train, valid = open_dataset(config, tokenizer, seed=0)
     assert stream(train) + stream(valid)[1:] == tokenizer.encode(PROSE + "</s>")
-    assert valid.stats.targets / (train.stats.targets + valid.stats.targets) == pytest.approx(0.1, abs=0.01)
-    assert open_dataset(config, tokenizer, seed=1)[1].fingerprint == valid.fingerprint != train.fingerprint
+    assert valid.stats.targets / (train.stats.targets + valid.stats.targets) == pytest.approx(
+        0.1, abs=0.01
+    )
+    assert (
+        open_dataset(config, tokenizer, seed=1)[1].fingerprint
+        == valid.fingerprint
+        != train.fingerprint
+    )
 
 
 def test_named_validation_leaves_training_whole(write, stream, tokenizer):
-    train, valid = open_dataset(DataConfig(write("a.txt", PROSE), write("b.txt", "owl"), 32), tokenizer, seed=0)
-    assert [tokenizer.decode(stream(dataset)) for dataset in (train, valid)] == [PROSE + "</s>", "owl</s>"]
+    train, valid = open_dataset(
+        DataConfig(write("a.txt", PROSE), write("b.txt", "owl"), 32), tokenizer, seed=0
+    )
+    assert [tokenizer.decode(stream(dataset)) for dataset in (train, valid)] == [
+        PROSE + "</s>",
+        "owl</s>",
+    ]
     assert open_dataset(DataConfig(write("b.txt", "owl")), tokenizer, seed=0)[1] is None
 
 
@@ -132,8 +159,12 @@ def test_evaluation_is_byte_for_byte(write, stream, byte_tokenizer):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_evaluation_gives_the_ids_of_transformers(shared, stream, family):
-    dataset = open_evaluation(shared / "models/text.txt", Tokenizer.load(shared / "models" / family), seq_len=64)
-    assert stream(dataset) == json.loads((shared / "models/expected.json").read_text())[family]["ids"]
+    dataset = open_evaluation(
+        shared / "models/text.txt", Tokenizer.load(shared / "models" / family), seq_len=64
+    )
+    assert (
+        stream(dataset) == json.loads((shared / "models/expected.json").read_text())[family]["ids"]
+    )
 
 
 def test_a_trained_tokenizer_spells_anything_and_can_chat(write, tmp_path):
@@ -142,7 +173,10 @@ def test_a_trained_tokenizer_spells_anything_and_can_chat(write, tmp_path):
     unseen = "  Zażółć\x00 gęślą 🐦\r\n"
     assert tokenizer.vocab_size == 400 and tokenizer.decode(tokenizer.encode(unseen)) == unseen
     assert len(tokenizer.encode(PROSE)) < len(PROSE) * 0.6
-    assert [tokenizer.decode([token]) for token in tokenizer.stop_ids] == ["<|endoftext|>", "<|im_end|>"]
+    assert [tokenizer.decode([token]) for token in tokenizer.stop_ids] == [
+        "<|endoftext|>",
+        "<|im_end|>",
+    ]
     elsewhere = DataConfig(config.train, cache=str(tmp_path / "elsewhere"))
     assert train_tokenizer(elsewhere, 400).fingerprint == tokenizer.fingerprint
     with pytest.raises(UserError, match="at least 259"):
@@ -151,17 +185,27 @@ def test_a_trained_tokenizer_spells_anything_and_can_chat(write, tmp_path):
 
 def test_the_tokenizer_is_trained_on_an_even_sample(monkeypatch):
     monkeypatch.setattr(bpe, "SAMPLE_CHARACTERS", 60)
-    assert bpe._even_sample(f"{index:03}" for index in range(1000)) == [f"{index:03}" for index in range(0, 1000, 64)]
+    assert bpe._even_sample(f"{index:03}" for index in range(1000)) == [
+        f"{index:03}" for index in range(0, 1000, 64)
+    ]
 
 
 @pytest.mark.parametrize(
-    ("name", "phrase"), [("builtin:python-docs", "JSON (JavaScript Object Notation)"), ("builtin:python", "def loads(")]
+    ("name", "phrase"),
+    [
+        ("builtin:python-docs", "JSON (JavaScript Object Notation)"),
+        ("builtin:python", "def loads("),
+    ],
 )
 def test_pythons_own_text_is_built_in(cache, monkeypatch, name, phrase):
     modules = list(builtin._modules())
     assert len(modules) > 300
-    monkeypatch.setattr(builtin, "_modules", lambda: [path for path in modules if path.parent.name == "json"])
-    documents = [json.loads(line)["text"] for line in builtin.locate(name, cache).read_text().splitlines()]
+    monkeypatch.setattr(
+        builtin, "_modules", lambda: [path for path in modules if path.parent.name == "json"]
+    )
+    documents = [
+        json.loads(line)["text"] for line in builtin.locate(name, cache).read_text().splitlines()
+    ]
     assert topics["assert"] in documents and any(phrase in document for document in documents)
 
 

@@ -34,8 +34,12 @@ def adapted():
         lora, random, factors = LoraConfig(4, 6.0, **options), np.random.default_rng(0), {}
         for (*layer, leaf), shape in parameter_shapes(model.config):
             if leaf == "weight" and layer[-1] in lora.targets:
-                factors[*layer, "a"] = random.normal(0, spread, (lora.rank, shape[1])).astype(np.float32)
-                factors[*layer, "b"] = random.normal(0, spread, (shape[0], lora.rank)).astype(np.float32)
+                factors[*layer, "a"] = random.normal(0, spread, (lora.rank, shape[1])).astype(
+                    np.float32
+                )
+                factors[*layer, "b"] = random.normal(0, spread, (shape[0], lora.rank)).astype(
+                    np.float32
+                )
         return dataclasses.replace(model, lora=lora, lora_params=unflatten_dict(factors))
 
     return adapt
@@ -47,7 +51,9 @@ def logits():
     def forward(transformer, variables, tokens):
         return transformer.apply(variables, tokens)
 
-    return lambda model, tokens: np.asarray(forward(model.transformer(), model.variables, np.asarray(tokens)))
+    return lambda model, tokens: np.asarray(
+        forward(model.transformer(), model.variables, np.asarray(tokens))
+    )
 
 
 class LlamaCpp:
@@ -56,8 +62,18 @@ class LlamaCpp:
 
     def run(self, program, model, text, *options):
         self.text_file.write_bytes(text.encode())
-        command = [self.programs / f"llama-{program}", "-m", model, "-f", self.text_file, "--no-escape", *options]
-        done = subprocess.run([str(part) for part in command], stdin=subprocess.DEVNULL, capture_output=True)
+        command = [
+            self.programs / f"llama-{program}",
+            "-m",
+            model,
+            "-f",
+            self.text_file,
+            "--no-escape",
+            *options,
+        ]
+        done = subprocess.run(
+            [str(part) for part in command], stdin=subprocess.DEVNULL, capture_output=True
+        )
         assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
         return done
 
@@ -67,7 +83,10 @@ class LlamaCpp:
     def perplexity(self, model, text, window, chunks, *options):
         """Over the second half of each window. It is read from the saved logits: the log can lose its last lines."""
         exact = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", *LIGHT
-        sizes, saved = ("-c", window, "-b", window, "--chunks", chunks), self.text_file.with_name("logits")
+        sizes, saved = (
+            ("-c", window, "-b", window, "--chunks", chunks),
+            self.text_file.with_name("logits"),
+        )
         self.run("perplexity", model, text, *sizes, "--save-all-logits", saved, *exact, *options)
         tokens = np.fromfile(saved, np.int32, chunks * window, offset=20).reshape(chunks, window)
         targets = tokens[:, window // 2 + 1 :].ravel()
@@ -79,10 +98,28 @@ class LlamaCpp:
         """The greedy reply under the file's own template, and why it ended."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [self.programs / "llama-server", "-m", model, "--host", "127.0.0.1", "--port", port, "-c", 256]
+        command = [
+            self.programs / "llama-server",
+            "-m",
+            model,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+            "-c",
+            256,
+        ]
         command = [str(part) for part in (*command, "--jinja", *LIGHT, *options)]
-        body = json.dumps({"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 48})
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        body = json.dumps(
+            {
+                "messages": [{"role": "user", "content": question}],
+                "temperature": 0,
+                "max_tokens": 48,
+            }
+        )
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as server:
             try:
                 while (reply := _post(port, "/v1/chat/completions", body)) is None:
                     assert server.poll() is None, "llama-server could not load the model"
@@ -94,7 +131,10 @@ class LlamaCpp:
 
 def _post(port, path, body):
     """None while the server is starting."""
-    with closing(HTTPConnection("127.0.0.1", port, timeout=300)) as connection, suppress(ConnectionError):
+    with (
+        closing(HTTPConnection("127.0.0.1", port, timeout=300)) as connection,
+        suppress(ConnectionError),
+    ):
         connection.request("POST", path, body, {"Content-Type": "application/json"})
         response = connection.getresponse()
         return None if response.status == 503 else json.load(response)

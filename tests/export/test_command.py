@@ -27,11 +27,15 @@ UP = ("layers_1", "mlp", "up_proj", "weight")
 
 
 def with_param(model, path, value):
-    return dataclasses.replace(model, params=unflatten_dict(flatten_dict(model.params) | {path: value}))
+    return dataclasses.replace(
+        model, params=unflatten_dict(flatten_dict(model.params) | {path: value})
+    )
 
 
 def matrix_kinds(out):
-    tensors = read_gguf(out).tensors if out.is_file() else read_safetensors(out / "model.safetensors")
+    tensors = (
+        read_gguf(out).tensors if out.is_file() else read_safetensors(out / "model.safetensors")
+    )
     return {tensor.kind for tensor in tensors.values() if len(tensor.shape) == 2}
 
 
@@ -53,22 +57,35 @@ def test_tensors_that_no_adapter_touched_keep_their_bytes(tiny, adapted, shared,
     model = adapted(tiny("llama-Q4_K_M.gguf"), targets=("q_proj", "v_proj"))
     model.lora_params["layers_0"]["self_attn"]["v_proj"]["b"][:] = 0
     export_model(model, tmp_path / "out.gguf", quantize="q4_k_m")
-    before, after = (read_gguf(path).tensors for path in (shared / "models/llama-Q4_K_M.gguf", tmp_path / "out.gguf"))
+    before, after = (
+        read_gguf(path).tensors
+        for path in (shared / "models/llama-Q4_K_M.gguf", tmp_path / "out.gguf")
+    )
     changed = {name for name in before if not np.array_equal(before[name].data, after[name].data)}
-    assert changed - {"rope_freqs.weight"} == {"blk.0.attn_q.weight", "blk.1.attn_q.weight", "blk.1.attn_v.weight"}
+    assert changed - {"rope_freqs.weight"} == {
+        "blk.0.attn_q.weight",
+        "blk.1.attn_q.weight",
+        "blk.1.attn_v.weight",
+    }
 
 
 @pytest.mark.parametrize(("target", "kind"), [("q4_k_m", "Q8_0"), ("q5_k_m", "Q5_K")])
 def test_a_publishers_own_choice_of_type_survives_only_in_its_own_mix(target, kind, tiny, tmp_path):
-    blocks = quantize_matrix(np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32), "Q8_0")
-    model = with_param(tiny("llama-Q4_K_M.gguf"), UP, QuantizedWeight.from_ggml(blocks, "Q8_0", (256, 256)))
+    blocks = quantize_matrix(
+        np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32), "Q8_0"
+    )
+    model = with_param(
+        tiny("llama-Q4_K_M.gguf"), UP, QuantizedWeight.from_ggml(blocks, "Q8_0", (256, 256))
+    )
     export_model(model, tmp_path / "out.gguf", quantize=target)
     assert read_gguf(tmp_path / "out.gguf").tensors["blk.1.ffn_up.weight"].kind == kind
 
 
 def test_distance_is_kl_from_the_reference():
     reference, other = np.log([[0.9, 0.1], [0.2, 0.8]]), np.log([[0.4, 0.6], [0.2, 0.8]])
-    assert distance(reference, other) == pytest.approx(((0.9 * np.log(9 / 4) + 0.1 * np.log(1 / 6)) / 2, 0.5))
+    assert distance(reference, other) == pytest.approx(
+        ((0.9 * np.log(9 / 4) + 0.1 * np.log(1 / 6)) / 2, 0.5)
+    )
 
 
 def test_the_report_shows_when_rounding_drowns_an_adapter(scops, tiny, adapted, shared, tmp_path):
@@ -123,10 +140,17 @@ def test_a_failed_export_leaves_the_old_one(name, value, tiny, tmp_path):
 
 
 def test_force_replaces_a_folders_model_and_keeps_its_other_files(tiny, tmp_path):
-    for name in "README.md", "chat_template.jinja", "model-00001-of-00002.safetensors", "adapter_config.json":
+    for name in (
+        "README.md",
+        "chat_template.jinja",
+        "model-00001-of-00002.safetensors",
+        "adapter_config.json",
+    ):
         (tmp_path / name).write_text("old")
     export_model(tiny("qwen2"), tmp_path, force=True)
-    assert [path.name for path in tmp_path.iterdir() if path.read_bytes() == b"old"] == ["README.md"]
+    assert [path.name for path in tmp_path.iterdir() if path.read_bytes() == b"old"] == [
+        "README.md"
+    ]
     assert load_model(tmp_path).tokenizer.fingerprint == tiny("qwen2").tokenizer.fingerprint
 
 
@@ -134,24 +158,41 @@ def test_force_replaces_a_folders_model_and_keeps_its_other_files(tiny, tmp_path
 def test_a_full_disk_is_an_error_and_leaves_nothing(shared, tmp_path):
     limited = "import resource as r, scops.cli; r.setrlimit(r.RLIMIT_FSIZE, (2**20, 2**20)); scops.cli.main()"
     (folder := tmp_path / "work").mkdir()
-    command = [sys.executable, "-c", limited, "export", shared / "models/llama", folder / "out.gguf"]
+    command = [
+        sys.executable,
+        "-c",
+        limited,
+        "export",
+        shared / "models/llama",
+        folder / "out.gguf",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert f"cannot write {folder / 'out.gguf'}" in done.stderr
     assert not any(folder.iterdir())
 
 
-def test_a_gguf_hands_on_its_licence_sampling_defaults_and_padding_token(tiny, monkeypatch, tmp_path):
+def test_a_gguf_hands_on_its_licence_sampling_defaults_and_padding_token(
+    tiny, monkeypatch, tmp_path
+):
     kept = {"general.license": "mit", "general.sampling.temp": 0.5, "general.sampling.top_k": -1}
     with monkeypatch.context() as patch:
-        patch.setattr(writers, "_inherited", lambda _: kept | {"general.author": "not of the export"})
+        patch.setattr(
+            writers, "_inherited", lambda _: kept | {"general.author": "not of the export"}
+        )
         export_model(tiny("qwen2"), tmp_path / "base.gguf")
     for name in "tuned.gguf", "tuned":
         export_model(load_model(tmp_path / "base.gguf"), tmp_path / name)
-    found = {key: field.contents() for key, field in gguf.GGUFReader(tmp_path / "tuned.gguf").fields.items()}
+    found = {
+        key: field.contents()
+        for key, field in gguf.GGUFReader(tmp_path / "tuned.gguf").fields.items()
+    }
     assert kept.items() <= found.items() and "general.author" not in found
     assert found["tokenizer.ggml.tokens"][found["tokenizer.ggml.padding_token_id"]] == "<|im_end|>"
-    assert json.loads((tmp_path / "tuned" / "tokenizer_config.json").read_text())["pad_token"] == "<|im_end|>"
+    assert (
+        json.loads((tmp_path / "tuned" / "tokenizer_config.json").read_text())["pad_token"]
+        == "<|im_end|>"
+    )
 
 
 @pytest.mark.parametrize("name", [".", "tokenizer", "checkpoints/2", "checkpoints/3"])
@@ -167,6 +208,9 @@ def test_a_runs_adapter_is_refused_by_another_family_of_the_same_shape(adapted, 
     config = RunRecord.read(RUN).model
     tuned = adapted(LoadedModel(config, {}, None, "", ""))
     monkeypatch.setattr(adapters, "run_adapter", lambda _: (tuned.lora, tuned.lora_params))
-    assert adapters.read_adapter(str(RUN), dataclasses.replace(config, architecture="mistral"))[0] == tuned.lora
+    assert (
+        adapters.read_adapter(str(RUN), dataclasses.replace(config, architecture="mistral"))[0]
+        == tuned.lora
+    )
     with pytest.raises(UserError, match="tuned a llama model, not a qwen2 one"):
         adapters.read_adapter(str(RUN), dataclasses.replace(config, architecture="qwen2"))

@@ -37,14 +37,21 @@ def their_logits(torch):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_transformers_gives_our_logits_and_ids(family, tiny, logits, open_folder, their_logits, transformers, tmp_path):
+def test_transformers_gives_our_logits_and_ids(
+    family, tiny, logits, open_folder, their_logits, transformers, tmp_path
+):
     model, chat = tiny(family), [{"role": "user", "content": TEXT}]
     export_model(model, tmp_path / "out")
-    theirs, tokenizer = open_folder(tmp_path / "out"), transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    theirs, tokenizer = (
+        open_folder(tmp_path / "out"),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),
+    )
     np.testing.assert_allclose(their_logits(theirs), logits(model, TOKENS), **CLOSE)
     assert tokenizer.encode(TEXT) == model.tokenizer.encode(TEXT)
     rendered = model.tokenizer.render_chat(chat, add_generation_prompt=True)
-    assert tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) == rendered
+    assert (
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) == rendered
+    )
     assert tuple(theirs.generation_config.eos_token_id) == model.tokenizer.stop_ids
 
 
@@ -53,14 +60,23 @@ def test_a_tuned_llama_3_gguf_becomes_a_folder(
 ):
     model = adapted(tiny("llama-Q4_K_M.gguf"))
     export_model(model, tmp_path / "out", quantize="f32")
-    np.testing.assert_allclose(their_logits(open_folder(tmp_path / "out")), logits(model, TOKENS), **CLOSE)
-    ours, first = (json.loads((at / "config.json").read_text()) for at in (tmp_path / "out", shared / "models/llama"))
+    np.testing.assert_allclose(
+        their_logits(open_folder(tmp_path / "out")), logits(model, TOKENS), **CLOSE
+    )
+    ours, first = (
+        json.loads((at / "config.json").read_text())
+        for at in (tmp_path / "out", shared / "models/llama")
+    )
     assert ours["rope_parameters"] == first["rope_parameters"]
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(TEXT) == model.tokenizer.encode(TEXT)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(
+        TEXT
+    ) == model.tokenizer.encode(TEXT)
 
 
 def test_a_rope_table_that_has_no_name_is_refused(tiny, tmp_path):
-    config = dataclasses.replace(tiny("llama").config, rope_scaling=RopeScaling("divisors", divisors=(1.0, 3.0) * 16))
+    config = dataclasses.replace(
+        tiny("llama").config, rope_scaling=RopeScaling("divisors", divisors=(1.0, 3.0) * 16)
+    )
     export_model(dataclasses.replace(tiny("llama"), config=config), tmp_path / "model.gguf")
     with pytest.raises(UserError, match="table of RoPE frequencies"):
         export_model(load_model(tmp_path / "model.gguf"), tmp_path / "out")
@@ -83,7 +99,9 @@ def test_peft_gives_our_logits(family, tiny, adapted, logits, their_logits, peft
         {"target_modules": r".*\.0\..*(q|down)_proj"},
     ],
 )
-def test_an_adapter_saved_by_peft_loads(options, shared, logits, open_folder, their_logits, peft, torch, tmp_path):
+def test_an_adapter_saved_by_peft_loads(
+    options, shared, logits, open_folder, their_logits, peft, torch, tmp_path
+):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options)
     theirs = peft.get_peft_model(open_folder(shared / "models/llama"), config)
@@ -94,7 +112,11 @@ def test_an_adapter_saved_by_peft_loads(options, shared, logits, open_folder, th
 
 @pytest.fixture(scope="module")
 def sound_adapter(tiny, adapted, tmp_path_factory):
-    export_model(adapted(tiny("llama"), targets=("q_proj",)), out := tmp_path_factory.mktemp("peft"), adapter_only=True)
+    export_model(
+        adapted(tiny("llama"), targets=("q_proj",)),
+        out := tmp_path_factory.mktemp("peft"),
+        adapter_only=True,
+    )
     return out
 
 
@@ -108,17 +130,34 @@ def sound_adapter(tiny, adapted, tmp_path_factory):
         ({"r": 8}, {}, "has the shape"),
         ({"r": "four"}, {}, "r should be a whole number"),
         ({"target_modules": ["q_proj", "c_attn"]}, {}, "disagree about c_attn"),
-        ({}, {"base_model.model.lm_head.lora_A.weight": np.ones((4, 256))}, "lm_head.lora_A.weight matches none"),
+        (
+            {},
+            {"base_model.model.lm_head.lora_A.weight": np.ones((4, 256))},
+            "lm_head.lora_A.weight matches none",
+        ),
         ({}, {f"{Q_PROJ}.lora_A.weight": None}, "lora_A.weight is missing"),
-        ({}, {f"{Q_PROJ}.lora_A.weight": None, f"{Q_PROJ}.lora_B.weight": None}, "made for another model"),
+        (
+            {},
+            {f"{Q_PROJ}.lora_A.weight": None, f"{Q_PROJ}.lora_B.weight": None},
+            "made for another model",
+        ),
         ({}, {f"{Q_PROJ}.lora_A.weight": np.full((4, 256), np.nan)}, "holds NaN"),
     ],
 )
-def test_an_adapter_that_we_would_misread_is_refused(settings, tensors, message, sound_adapter, tiny, tmp_path):
+def test_an_adapter_that_we_would_misread_is_refused(
+    settings, tensors, message, sound_adapter, tiny, tmp_path
+):
     folder = shutil.copytree(sound_adapter, tmp_path / "adapter")
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
     config.write_text(json.dumps(json.loads(config.read_text()) | settings))
-    save_file({name: values for name, values in (load_file(weights) | tensors).items() if values is not None}, weights)
+    save_file(
+        {
+            name: values
+            for name, values in (load_file(weights) | tensors).items()
+            if values is not None
+        },
+        weights,
+    )
     with pytest.raises(UserError, match=message):
         read_adapter(str(folder), tiny("llama").config)
 

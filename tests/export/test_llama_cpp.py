@@ -32,7 +32,9 @@ def perplexity(logits):
         if model.tokenizer.adds_bos:
             tokens[:, 0] = model.tokenizer.bos_id
         scores = np.asarray(jax.nn.log_softmax(logits(model, tokens)))[:, WINDOW // 2 : -1]
-        return np.exp(-np.take_along_axis(scores, tokens[:, WINDOW // 2 + 1 :, None], axis=2).mean())
+        return np.exp(
+            -np.take_along_axis(scores, tokens[:, WINDOW // 2 + 1 :, None], axis=2).mean()
+        )
 
     return measure
 
@@ -41,7 +43,9 @@ def untrained(tokenizer, spare_rows=0):
     config = ModelConfig(tokenizer.vocab_size + spare_rows, 64, 1, 2, 1, 32, 96)
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(Transformer(config).initial_variables, jax.random.key(0))["params"]
-    params = jax.tree.map(lambda leaf: random.normal(leaf.ndim == 1, 0.2, leaf.shape).astype(np.float32), shapes)
+    params = jax.tree.map(
+        lambda leaf: random.normal(leaf.ndim == 1, 0.2, leaf.shape).astype(np.float32), shapes
+    )
     return LoadedModel(config, params, tokenizer, "untrained", "")
 
 
@@ -53,23 +57,38 @@ def test_tokens_and_perplexity_are_ours(family, tiny, llama, perplexity, tmp_pat
     assert llama.perplexity(out, TEXT, WINDOW, CHUNKS) == pytest.approx(perplexity(model), rel=1e-3)
 
 
-@pytest.mark.parametrize(("target", "tolerance"), [("f16", 2e-3), ("bf16", 1e-2), ("q8_0", 2e-2), ("q4_k_m", 2e-2)])
-def test_perplexity_in_each_type_is_ours_on_that_file(target, tolerance, tiny, llama, perplexity, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "tolerance"), [("f16", 2e-3), ("bf16", 1e-2), ("q8_0", 2e-2), ("q4_k_m", 2e-2)]
+)
+def test_perplexity_in_each_type_is_ours_on_that_file(
+    target, tolerance, tiny, llama, perplexity, tmp_path
+):
     """llama.cpp rounds its activations to the weights' type, or to 8 bits."""
     export_model(tiny("llama"), out := tmp_path / "model.gguf", quantize=target)
-    assert llama.perplexity(out, TEXT, WINDOW, CHUNKS) == pytest.approx(perplexity(load_model(out)), rel=tolerance)
+    assert llama.perplexity(out, TEXT, WINDOW, CHUNKS) == pytest.approx(
+        perplexity(load_model(out)), rel=tolerance
+    )
 
 
-@pytest.mark.parametrize("scaling", [RopeScaling("linear", 4.0), RopeScaling("yarn", 4.0, 512)], ids=lambda s: s.type)
+@pytest.mark.parametrize(
+    "scaling", [RopeScaling("linear", 4.0), RopeScaling("yarn", 4.0, 512)], ids=lambda s: s.type
+)
 def test_rope_scaling_travels(scaling, tiny, llama, perplexity, tmp_path):
-    model = dataclasses.replace(tiny("qwen2"), config=dataclasses.replace(tiny("qwen2").config, rope_scaling=scaling))
+    model = dataclasses.replace(
+        tiny("qwen2"), config=dataclasses.replace(tiny("qwen2").config, rope_scaling=scaling)
+    )
     export_model(model, out := tmp_path / "model.gguf", quantize="f32")
     assert llama.perplexity(out, TEXT, WINDOW, CHUNKS) == pytest.approx(perplexity(model), rel=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_an_adapter_acts_the_same_merged_and_apart(family, tiny, adapted, llama, perplexity, tmp_path):
-    model, (base, adapter, merged) = adapted(tiny(family)), (tmp_path / f"{name}.gguf" for name in "bam")
+def test_an_adapter_acts_the_same_merged_and_apart(
+    family, tiny, adapted, llama, perplexity, tmp_path
+):
+    model, (base, adapter, merged) = (
+        adapted(tiny(family)),
+        (tmp_path / f"{name}.gguf" for name in "bam"),
+    )
     export_model(tiny(family), base, quantize="f32")
     export_model(model, adapter, adapter_only=True)
     export_model(model, merged, quantize="f32")
@@ -83,14 +102,25 @@ def test_an_adapter_acts_the_same_merged_and_apart(family, tiny, adapted, llama,
 @pytest.mark.parametrize(("family", "mix"), FAMILIES.items())
 def test_the_file_matches_the_one_from_llama_cpps_own_tools(family, mix, tiny, shared, tmp_path):
     export_model(tiny(family), tmp_path / "model.gguf", quantize=mix)
-    ours, theirs = read_gguf(tmp_path / "model.gguf"), read_gguf(shared / "models" / f"{family}-{mix}.gguf")
+    ours, theirs = (
+        read_gguf(tmp_path / "model.gguf"),
+        read_gguf(shared / "models" / f"{family}-{mix}.gguf"),
+    )
     assert ours.tensors.keys() == theirs.tensors.keys()
     for name, tensor in theirs.tensors.items():
         assert (ours.tensors[name].kind, ours.tensors[name].shape) == (tensor.kind, tensor.shape)
-        error = np.linalg.norm(ours.tensors[name].dense() - tensor.dense()) / np.linalg.norm(tensor.dense())
-        assert error < (1e-6 if tensor.kind == "F32" else 0.12), name  # Two roundings of the same weights.
+        error = np.linalg.norm(ours.tensors[name].dense() - tensor.dense()) / np.linalg.norm(
+            tensor.dense()
+        )
+        assert error < (1e-6 if tensor.kind == "F32" else 0.12), (
+            name
+        )  # Two roundings of the same weights.
     vocabulary = ("model", "pre", "tokens", "token_type", "merges", "eos_token_id")
-    for key in ("general.file_type", "tokenizer.chat_template", *(f"tokenizer.ggml.{key}" for key in vocabulary)):
+    for key in (
+        "general.file_type",
+        "tokenizer.chat_template",
+        *(f"tokenizer.ggml.{key}" for key in vocabulary),
+    ):
         assert np.array_equal(ours.metadata[key], theirs.metadata[key]), key
 
 
@@ -116,23 +146,35 @@ def test_sentencepiece_scores_are_recovered_from_merges(llama, tmp_path):
         allow_whitespace_only_pieces=True,
         minloglevel=2,
     )
-    oracle, kinds = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()), gguf.TokenType
+    oracle, kinds = (
+        sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()),
+        gguf.TokenType,
+    )
     vocabulary = {
         "model": "llama",
         "tokens": [oracle.id_to_piece(index) for index in range(600)],
         "scores": np.array([oracle.get_score(index) for index in range(600)]),
-        "token_type": np.repeat([kinds.UNKNOWN, kinds.CONTROL, kinds.BYTE, kinds.NORMAL], [1, 2, 256, 341]),
+        "token_type": np.repeat(
+            [kinds.UNKNOWN, kinds.CONTROL, kinds.BYTE, kinds.NORMAL], [1, 2, 256, 341]
+        ),
     }
-    tokenizer = tokenizer_from_gguf({f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+    tokenizer = tokenizer_from_gguf(
+        {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    )
     export_model(untrained(tokenizer), out := tmp_path / "model.gguf")
     assert llama.tokenize(out, AWKWARD + TEXT) == oracle.encode(AWKWARD + TEXT, add_bos=True)
     written = read_gguf(out).metadata
-    assert all(np.array_equal(written[f"tokenizer.ggml.{key}"], vocabulary[key]) for key in ("tokens", "token_type"))
+    assert all(
+        np.array_equal(written[f"tokenizer.ggml.{key}"], vocabulary[key])
+        for key in ("tokens", "token_type")
+    )
 
 
 def test_llama_cpp_knows_every_stop_id(tiny, llama, tmp_path):
     tokenizer = dataclasses.replace(tiny("qwen2").tokenizer, stop_ids=(300, 301))
-    export_model(dataclasses.replace(tiny("qwen2"), tokenizer=tokenizer), out := tmp_path / "model.gguf")
+    export_model(
+        dataclasses.replace(tiny("qwen2"), tokenizer=tokenizer), out := tmp_path / "model.gguf"
+    )
     log = llama.run("tokenize", out, "a").stderr.decode(errors="replace")
     assert all(f"EOG token             = {stop} " in log for stop in tokenizer.stop_ids)
 
@@ -140,5 +182,7 @@ def test_llama_cpp_knows_every_stop_id(tiny, llama, tmp_path):
 def test_a_tokenizer_without_a_bos_gets_none_from_llama_cpp(tiny, llama, tmp_path):
     """As Qwen's. llama.cpp takes token 11 for the BOS of a file that names none, and must never put it in."""
     tokenizer = dataclasses.replace(tiny("qwen2").tokenizer, bos_id=None)
-    export_model(dataclasses.replace(tiny("qwen2"), tokenizer=tokenizer), out := tmp_path / "model.gguf")
+    export_model(
+        dataclasses.replace(tiny("qwen2"), tokenizer=tokenizer), out := tmp_path / "model.gguf"
+    )
     assert llama.tokenize(out, AWKWARD) == tokenizer.encode(AWKWARD)

@@ -43,14 +43,25 @@ def llama_quantize(llama_cpp, folder, config, tensors, *arguments):
     writer.write_tensors_to_file()
     writer.close()
     *options, kind = arguments
-    command = [llama_cpp / "llama-quantize", *options, folder / "dense.gguf", folder / "quantized.gguf", kind, "1"]
+    command = [
+        llama_cpp / "llama-quantize",
+        *options,
+        folder / "dense.gguf",
+        folder / "quantized.gguf",
+        kind,
+        "1",
+    ]
     subprocess.run(command, check=True, capture_output=True)
     return {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "quantized.gguf").tensors}
 
 
-@pytest.mark.parametrize(("kind", "llama_cpps"), [("Q4_K", 0.0714), ("Q5_K", 0.0361), ("Q6_K", 0.01775)])
+@pytest.mark.parametrize(
+    ("kind", "llama_cpps"), [("Q4_K", 0.0714), ("Q5_K", 0.0361), ("Q6_K", 0.01775)]
+)
 def test_normal_weights_lose_no_more_than_in_llama_cpp(kind, llama_cpps):
-    matrix = np.random.default_rng(0).normal(size=(300, 1024)).astype(np.float32)  # Ends in a partial chunk.
+    matrix = (
+        np.random.default_rng(0).normal(size=(300, 1024)).astype(np.float32)
+    )  # Ends in a partial chunk.
     assert rmse(round_trip(matrix, kind), matrix) <= llama_cpps
 
 
@@ -67,9 +78,14 @@ def test_no_distribution_loses_more_than_in_llama_quantize(kind, llama_cpp, tmp_
         random.normal(size=SHAPE) * (random.random(SHAPE) < 0.05),
         random.normal(size=SHAPE) * random.lognormal(size=SHAPE[1]),
     ]
-    tensors = {f"blk.{layer}.attn_q.weight": matrix.astype(np.float32) for layer, matrix in enumerate(matrices)}
+    tensors = {
+        f"blk.{layer}.attn_q.weight": matrix.astype(np.float32)
+        for layer, matrix in enumerate(matrices)
+    }
     config = ModelConfig(8, 256, len(tensors), 4, 4, 64, 256)
-    for name, theirs in llama_quantize(llama_cpp, tmp_path, config, tensors, "--pure", kind).items():
+    for name, theirs in llama_quantize(
+        llama_cpp, tmp_path, config, tensors, "--pure", kind
+    ).items():
         assert theirs.tensor_type.name == kind
         limit = 1.01 * rmse(gguf.dequantize(theirs.data, theirs.tensor_type), tensors[name])
         assert rmse(round_trip(tensors[name], kind), tensors[name]) <= limit, name
@@ -93,13 +109,18 @@ def test_each_matrix_gets_the_type_that_llama_quantize_picks(config, llama_cpp, 
         paths["output.weight"] = ("lm_head", "weight")
     modules = {"attn_k": "k_proj", "attn_v": "v_proj", "ffn_up": "up_proj", "ffn_down": "down_proj"}
     for layer in range(config.layers):
-        paths |= {f"blk.{layer}.{name}.weight": (f"layers_{layer}", ours, "weight") for name, ours in modules.items()}
+        paths |= {
+            f"blk.{layer}.{name}.weight": (f"layers_{layer}", ours, "weight")
+            for name, ours in modules.items()
+        }
     columns = {name: config.ffn_width if "down" in name else config.width for name in paths}
 
     tensors = {name: np.zeros((2, columns[name])) for name in paths}
     for mix in MIXES:
         ours = {name: kind_in_mix(mix, path, columns[name], config) for name, path in paths.items()}
-        if mix == "q8_0" and config.ffn_width % 32:  # llama-quantize has no fallback here, and gives up.
+        if (
+            mix == "q8_0" and config.ffn_width % 32
+        ):  # llama-quantize has no fallback here, and gives up.
             assert ours["blk.0.ffn_down.weight"] == "F16"
             continue
         theirs = llama_quantize(llama_cpp, tmp_path, config, tensors, mix)
@@ -125,7 +146,9 @@ def test_a_change_to_quantized_weights_survives_quantizing_again(kind, size):
     base = round_trip(dense, kind)
     rounding = rmse(base, dense)
     change = random.normal(0, size * rounding, SHAPE).astype(np.float32)
-    again = gguf.dequantize(quantize_matrix(base + change, kind, change=change), gguf.GGMLQuantizationType[kind])
+    again = gguf.dequantize(
+        quantize_matrix(base + change, kind, change=change), gguf.GGMLQuantizationType[kind]
+    )
     assert np.vdot(again - base, change) / np.vdot(change, change) == pytest.approx(1, abs=0.2)
     assert rmse(again, base + change) < 1.5 * rounding
 
@@ -140,7 +163,10 @@ def test_a_value_that_no_block_can_hold_is_refused(value):
 
 def test_only_matrices_are_quantized():
     config = ModelConfig(2, 256, 1, 4, 4, 64, 256)
-    params = {"embed_tokens": {"weight": np.ones((2, 256), np.float32)}, "norm": {"weight": np.ones(256, np.float32)}}
+    params = {
+        "embed_tokens": {"weight": np.ones((2, 256), np.float32)},
+        "norm": {"weight": np.ones(256, np.float32)},
+    }
     quantized = quantize_params(params, config, "Q4_K_M")
     assert isinstance(quantized["embed_tokens"]["weight"], QuantizedWeight)
     assert quantized["embed_tokens"]["weight"].kind == "Q6_K"

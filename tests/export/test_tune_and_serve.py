@@ -30,17 +30,31 @@ def test_a_run_exports_and_neither_it_nor_its_base_is_written_over(scops, shared
     (base := tmp_path / "base.gguf").write_bytes((shared / "models/qwen2-Q5_K_M.gguf").read_bytes())
     assert scops("train", write_run(tmp_path, base, steps=2, seq_len=64)).status == 0
 
-    report = json.loads(scops("export", tmp_path / "run", tmp_path / "merged", "--dtype", "float32", "--json").out)
+    report = json.loads(
+        scops("export", tmp_path / "run", tmp_path / "merged", "--dtype", "float32", "--json").out
+    )
     assert report["type"] == "f32"
     assert report["kl"] < 1e-6 < report["adapter_kl"]
-    over_dense = shared / "models/qwen2", tmp_path / "peft", "--adapter", tmp_path / "run", "--adapter-only", "--json"
+    over_dense = (
+        shared / "models/qwen2",
+        tmp_path / "peft",
+        "--adapter",
+        tmp_path / "run",
+        "--adapter-only",
+        "--json",
+    )
     assert json.loads(scops("export", *over_dense).out)["adapter_kl"] > 0
     assert "is made from" in scops("export", tmp_path / "run", base, "--force").err
     assert "is a training run" in scops("export", base, tmp_path / "run", "--force").err
 
 
 def test_a_model_pretrained_here_exports(scops, llama, tmp_path):
-    assert scops("train", "tiny", f"out={tmp_path / 'run'}", "train.steps=2", "optimizer.warmup_steps=1").status == 0
+    assert (
+        scops(
+            "train", "tiny", f"out={tmp_path / 'run'}", "train.steps=2", "optimizer.warmup_steps=1"
+        ).status
+        == 0
+    )
     for out in tmp_path / "folder", tmp_path / "model.gguf":
         assert json.loads(scops("export", tmp_path / "run", out, "--json").out)["kl"] < 1e-4
     assert llama.tokenize(out, ANSWER) == load_tokenizer(tmp_path / "run").encode(ANSWER)

@@ -12,7 +12,9 @@ import pytest
 def logits():
     """A loaded model's float32 logits for one row of ids."""
     forward = jax.jit(lambda model, variables, ids: model.apply(variables, ids), static_argnums=0)
-    return lambda loaded, ids: np.asarray(forward(loaded.transformer(), loaded.variables, np.array([ids]))[0])
+    return lambda loaded, ids: np.asarray(
+        forward(loaded.transformer(), loaded.variables, np.array([ids]))[0]
+    )
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +44,9 @@ def write_gguf():
 def llama_gguf(shared):
     """The tiny Llama's metadata and tensors, as the gguf package reads them."""
     reader = gguf.GGUFReader(shared / "models/llama-Q4_K_M.gguf")
-    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    metadata = {
+        key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")
+    }
     return metadata, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
 
 
@@ -63,7 +67,9 @@ def edited_folder(shared, tmp_path):
         folder.mkdir(exist_ok=True)
         for path in (shared / "models" / name).iterdir():
             shutil.copyfile(path, folder / path.name)
-        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+        (folder / "config.json").write_text(
+            json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+        )
         return folder
 
     return edit
@@ -71,6 +77,11 @@ def edited_folder(shared, tmp_path):
 
 @pytest.fixture
 def shards(shared, llama_cpp, tmp_path):
-    command = [llama_cpp / "llama-gguf-split", "--split-max-tensors", "8", shared / "models/llama-Q4_K_M.gguf"]
+    command = [
+        llama_cpp / "llama-gguf-split",
+        "--split-max-tensors",
+        "8",
+        shared / "models/llama-Q4_K_M.gguf",
+    ]
     subprocess.run([*command, tmp_path / "tiny"], check=True, capture_output=True)
     return sorted(tmp_path.glob("tiny-*.gguf"))

@@ -28,7 +28,9 @@ JSON_VALUES = st.recursive(
     | st.integers()
     | st.floats()
     | st.sampled_from(["yarn", "qwen2", "mistral", ""]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "factor"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "factor"]), inner)
+    ),
     max_leaves=3,
 )
 SCALARS = (
@@ -40,7 +42,11 @@ SCALARS = (
 METADATA_VALUES = (
     st.none()
     | SCALARS
-    | st.builds(lambda x, n: np.array([x] * n), st.integers(-1, 600) | st.floats(), st.sampled_from([0, 2, 512]))
+    | st.builds(
+        lambda x, n: np.array([x] * n),
+        st.integers(-1, 600) | st.floats(),
+        st.sampled_from([0, 2, 512]),
+    )
     | st.just(["a", "b"])
 )
 
@@ -52,7 +58,8 @@ def capped(extra_bytes=512 << 20, cpu_seconds=5):
     limits = resource.getrlimit(resource.RLIMIT_AS)
     handler = signal.signal(signal.SIGPROF, lambda *_: pytest.fail("the parser ran too long"))
     resource.setrlimit(
-        resource.RLIMIT_AS, (int(usage.read_text().split()[0]) * resource.getpagesize() + extra_bytes, limits[1])
+        resource.RLIMIT_AS,
+        (int(usage.read_text().split()[0]) * resource.getpagesize() + extra_bytes, limits[1]),
     )
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     try:
@@ -72,14 +79,18 @@ def damage(content, places):
             damaged[place : place + len(patch)] = patch
         return damaged
 
-    patches = st.binary(min_size=1, max_size=1) | EXTREMES.map(lambda count: struct.pack("<Q", count))
+    patches = st.binary(min_size=1, max_size=1) | EXTREMES.map(
+        lambda count: struct.pack("<Q", count)
+    )
     return st.lists(st.tuples(st.sampled_from(places), patches), min_size=1, max_size=3).map(apply)
 
 
 def open_whole(file):
     config, tokenizer = open_gguf_model(file).config, open_gguf_tokenizer(file)
     assert frequency_divisors(config).shape == (config.head_dim // 2,)
-    assert tokenizer is None or all(0 <= token < tokenizer.vocab_size for token in tokenizer.stop_ids)
+    assert tokenizer is None or all(
+        0 <= token < tokenizer.vocab_size for token in tokenizer.stop_ids
+    )
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +113,10 @@ def test_a_truncated_gguf_is_refused(gguf_bytes, data):
 @settings(max_examples=300)
 @given(data=st.data())
 def test_a_gguf_with_a_damaged_header(gguf_bytes, scratch, data):
-    vocabulary, last_keys = gguf_bytes.index(b"tokenizer.ggml.tokens"), gguf_bytes.index(b"tokenizer.ggml.bos")
+    vocabulary, last_keys = (
+        gguf_bytes.index(b"tokenizer.ggml.tokens"),
+        gguf_bytes.index(b"tokenizer.ggml.bos"),
+    )
     places = [*range(vocabulary + 200), *range(last_keys - 200, last_keys + 1800)]
     scratch.write_bytes(data.draw(damage(gguf_bytes, places)))
     with capped(), suppress(UserError):
@@ -113,19 +127,37 @@ def test_a_gguf_with_a_damaged_header(gguf_bytes, scratch, data):
 @given(data=st.data())
 def test_a_gguf_with_any_values(shared, data):
     file = read_gguf(shared / "models/qwen2-Q5_K_M.gguf")
-    optional = [f"qwen2.rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "yarn_beta_fast")]
-    optional += ["tokenizer.ggml.scores", "tokenizer.ggml.eos_token_ids", "tokenizer.ggml.unknown_token_id"]
-    changes = data.draw(st.dictionaries(st.sampled_from([*file.metadata, *optional]), METADATA_VALUES, max_size=2))
-    start = data.draw(st.sampled_from([{}, {"tokenizer.ggml.model": "llama", "qwen2.rope.scaling.type": "yarn"}]))
+    optional = [
+        f"qwen2.rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "yarn_beta_fast")
+    ]
+    optional += [
+        "tokenizer.ggml.scores",
+        "tokenizer.ggml.eos_token_ids",
+        "tokenizer.ggml.unknown_token_id",
+    ]
+    changes = data.draw(
+        st.dictionaries(st.sampled_from([*file.metadata, *optional]), METADATA_VALUES, max_size=2)
+    )
+    start = data.draw(
+        st.sampled_from([{}, {"tokenizer.ggml.model": "llama", "qwen2.rope.scaling.type": "yarn"}])
+    )
     with capped(), suppress(UserError):
         open_whole(file._replace(metadata=file.metadata | start | changes))
 
 
 @pytest.mark.parametrize(
-    "array", [struct.pack("<IQ", 8, 2**40), struct.pack("<IQ", 6, 2**40), struct.pack("<IQ", 9, 1) * 10_000]
+    "array",
+    [struct.pack("<IQ", 8, 2**40), struct.pack("<IQ", 6, 2**40), struct.pack("<IQ", 9, 1) * 10_000],
 )
 def test_an_endless_array_is_refused_before_it_is_read(array):
-    content = b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k" + struct.pack("<I", 9) + array + bytes(1000)
+    content = (
+        b"GGUF"
+        + struct.pack("<IQQQ", 3, 0, 1, 1)
+        + b"k"
+        + struct.pack("<I", 9)
+        + array
+        + bytes(1000)
+    )
     with capped(), pytest.raises(ValueError, match="damaged"):
         parse(np.frombuffer(content, np.uint8))
 
@@ -138,7 +170,9 @@ def test_a_damaged_safetensors_file(scratch, data):
     content = struct.pack("<Q", len(header)) + header + bytes(32)
     digits = [place for place, byte in enumerate(content) if byte in b"0123456789"]
     renumbered = st.builds(
-        lambda at, n: content[:at] + b"%d" % n + content[at + 1 :], st.sampled_from(digits), st.integers(0, 9)
+        lambda at, n: content[:at] + b"%d" % n + content[at + 1 :],
+        st.sampled_from(digits),
+        st.integers(0, 9),
     )
     scratch.write_bytes(data.draw(damage(content, range(8 + len(header))) | renumbered))
     with capped(), suppress(UserError):
@@ -149,12 +183,19 @@ def test_a_damaged_safetensors_file(scratch, data):
 @given(data=st.data())
 def test_a_config_with_any_values(shared, data):
     content = json.loads((shared / "models/qwen2/config.json").read_text())
-    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4, "original_max_position_embeddings": 64}
+    rope = {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 4,
+        "original_max_position_embeddings": 64,
+    }
     rope |= {"beta_fast": 32, "attention_factor": None, "mscale": 1, "mscale_all_dim": 1}
     rope |= data.draw(st.dictionaries(st.sampled_from(list(rope)), JSON_VALUES, max_size=1))
     content |= {"rope_parameters": rope, "rope_scaling": None, "head_dim": 64}
     content |= data.draw(
-        st.dictionaries(st.sampled_from(sorted(content.keys() - {"head_dim"})), JSON_VALUES, max_size=2)
+        st.dictionaries(
+            st.sampled_from(sorted(content.keys() - {"head_dim"})), JSON_VALUES, max_size=2
+        )
     )
     with capped():
         try:
@@ -169,8 +210,16 @@ def test_a_config_with_any_values(shared, data):
     [
         ("model.safetensors", lambda content: content[:-1], "truncated or damaged"),
         ("model.safetensors", lambda content: b"", "truncated or damaged"),
-        ("model.safetensors", lambda content: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("config.json", lambda content: b"{\n\n" + content[1:40], r"config\.json:3: not valid JSON"),
+        (
+            "model.safetensors",
+            lambda content: b"version https://git-lfs.github.com/spec/v1\n",
+            "Git LFS pointer",
+        ),
+        (
+            "config.json",
+            lambda content: b"{\n\n" + content[1:40],
+            r"config\.json:3: not valid JSON",
+        ),
         ("config.json", lambda content: b"[" * 1_000_000, "nested too deeply"),
         ("config.json", lambda content: b"[]", "should hold a JSON object"),
         ("tokenizer.json", lambda content: content[:-100], "not a valid tokenizer"),

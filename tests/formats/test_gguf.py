@@ -31,7 +31,9 @@ def dequantizable(kind):
 
 
 def dense(weight):
-    return np.asarray(weight.dequantize() if isinstance(weight, QuantizedWeight) else weight, np.float32)
+    return np.asarray(
+        weight.dequantize() if isinstance(weight, QuantizedWeight) else weight, np.float32
+    )
 
 
 def test_the_parser_reads_what_the_gguf_package_reads(shared, llama_gguf):
@@ -46,28 +48,39 @@ def test_the_parser_reads_what_the_gguf_package_reads(shared, llama_gguf):
 
 @pytest.mark.parametrize("name", ["llama-Q4_K_M.gguf", "qwen2-Q5_K_M.gguf", "qwen3-Q6_K.gguf"])
 def test_names_rows_and_config_match_llama_cpps_conversion(shared, name):
-    original, converted = load_model(shared / "models" / name.split("-")[0]), load_model(shared / "models" / name)
+    original, converted = (
+        load_model(shared / "models" / name.split("-")[0]),
+        load_model(shared / "models" / name),
+    )
     assert converted.config == original.config
     file = read_gguf(shared / "models" / name)
     written = config_to_gguf(original.config)
     assert all(written[key] == file.metadata[key] for key in written.keys() & file.metadata.keys())
-    assert {key for key in file.metadata if key.startswith(original.config.architecture)} <= written.keys()
+    assert {
+        key for key in file.metadata if key.startswith(original.config.architecture)
+    } <= written.keys()
     if (freqs := rope_freqs(original.config)) is not None:
         np.testing.assert_allclose(freqs, file.tensors["rope_freqs.weight"].dense(), rtol=1e-5)
     for path, weight in flatten_dict(original.params).items():
         expected = rows_to_gguf(dense(weight), path, original.config)
-        assert np.linalg.norm(file.tensors[gguf_name(path)].dense() - expected) <= 0.1 * np.linalg.norm(expected)
+        assert np.linalg.norm(
+            file.tensors[gguf_name(path)].dense() - expected
+        ) <= 0.1 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("kind", list(filter(dequantizable, Type)), ids=lambda kind: kind.name)
 def test_every_tensor_type_loads(llama_gguf, write_gguf, tmp_path, caplog, kind):
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     # Bytes under 60 keep every kind of scale finite.
-    data = np.random.default_rng(0).integers(8, 60, (128, 256 // block_values * block_bytes), np.uint8)
+    data = np.random.default_rng(0).integers(
+        8, 60, (128, 256 // block_values * block_bytes), np.uint8
+    )
     tensors = {name: gguf.dequantize(*tensor) for name, tensor in llama_gguf[1].items()} | {
         "blk.1.attn_k.weight": (data, kind)
     }
-    loaded = load_model(write_gguf(tmp_path / "model.gguf", llama_gguf[0], tensors), dtype=jnp.float32)
+    loaded = load_model(
+        write_gguf(tmp_path / "model.gguf", llama_gguf[0], tensors), dtype=jnp.float32
+    )
 
     weight = loaded.params["layers_1"]["self_attn"]["k_proj"]["weight"]
     halves = [64 * head + row for head in range(2) for row in (*range(0, 64, 2), *range(1, 64, 2))]
@@ -125,9 +138,13 @@ def test_a_benchmark_file_has_no_tokenizer(edited_gguf):
 )
 def test_rope_scaling_survives_being_written(shared, edited_gguf, scaling):
     config = dataclasses.replace(load_model(shared / "models/llama").config, rope_scaling=scaling)
-    read = load_model(edited_gguf(config_to_gguf(config), {"rope_freqs.weight": rope_freqs(config)})).config
+    read = load_model(
+        edited_gguf(config_to_gguf(config), {"rope_freqs.weight": rope_freqs(config)})
+    ).config
     positions = np.arange(64)[None]
-    np.testing.assert_allclose(Rotation.at(positions, read), Rotation.at(positions, config), atol=1e-5)
+    np.testing.assert_allclose(
+        Rotation.at(positions, read), Rotation.at(positions, config), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,16 +155,40 @@ def test_rope_scaling_survives_being_written(shared, edited_gguf, scaling):
     ],
     ids=["linear", "yarn"],
 )
-def test_rope_metadata_means_what_it_means_to_llama_cpp(llama_gguf, edited_gguf, llama_cpp, logits, tmp_path, scaling):
+def test_rope_metadata_means_what_it_means_to_llama_cpp(
+    llama_gguf, edited_gguf, llama_cpp, logits, tmp_path, scaling
+):
     floats = {name: gguf.dequantize(*tensor) for name, tensor in llama_gguf[1].items()}
-    path = edited_gguf({f"llama.rope.scaling.{key}": value for key, value in scaling.items()}, floats | PLAIN_ROPE)
+    path = edited_gguf(
+        {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}, floats | PLAIN_ROPE
+    )
     text = "The ferry left the harbour a little after dawn, and by the time the fog had lifted we were far out."
-    exact = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--threads", "1"]
-    command = [llama_cpp / "llama-debug", "-m", path, "-p", text, "--save-logits", "--logits-output-dir", tmp_path]
+    exact = [
+        "--flash-attn",
+        "off",
+        "--cache-type-k",
+        "f32",
+        "--cache-type-v",
+        "f32",
+        "--threads",
+        "1",
+    ]
+    command = [
+        llama_cpp / "llama-debug",
+        "-m",
+        path,
+        "-p",
+        text,
+        "--save-logits",
+        "--logits-output-dir",
+        tmp_path,
+    ]
     subprocess.run([*command, *exact], check=True, capture_output=True)
     loaded = load_model(path)
     expected = np.fromfile(tmp_path / "llamacpp-edited.bin", np.float32)
-    np.testing.assert_allclose(logits(loaded, loaded.tokenizer.encode(text))[-1], expected, atol=1e-3)
+    np.testing.assert_allclose(
+        logits(loaded, loaded.tokenizer.encode(text))[-1], expected, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -163,7 +204,11 @@ def test_rope_metadata_means_what_it_means_to_llama_cpp(llama_gguf, edited_gguf,
         ({"llama.block_count": 2**30}, {}, "lacks the tensor blk.2."),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count should be a whole number"),
         ({"llama.feed_forward_length": 512}, {}, "blk.0.ffn_gate.weight has the shape (256, 256)"),
-        ({}, {"blk.0.attn_output.bias": np.ones(256, np.float32)}, "no use for: blk.0.attn_output.bias"),
+        (
+            {},
+            {"blk.0.attn_output.bias": np.ones(256, np.float32)},
+            "no use for: blk.0.attn_output.bias",
+        ),
         ({}, {"rope_freqs.weight": np.zeros(32, np.float32)}, "should hold positive numbers"),
         ({}, {"output_norm.weight": np.ones(256, np.int32)}, "type I32"),
         ({"tokenizer.ggml.model": "t5"}, {}, "'t5' is not supported"),

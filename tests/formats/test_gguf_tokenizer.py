@@ -15,7 +15,20 @@ from scops.formats.gguf.pre_tokenizers import pre_tokenizer_name
 from scops.text import Tokenizer
 
 PARTS = [
-    *("the", " The", " keeper", "object", " returns", "She'd", "I'LL", "don't", "x_y", "camelCase", "Café", "ß"),
+    *(
+        "the",
+        " The",
+        " keeper",
+        "object",
+        " returns",
+        "She'd",
+        "I'LL",
+        "don't",
+        "x_y",
+        "camelCase",
+        "Café",
+        "ß",
+    ),
     *(" ", "  ", "     ", " " * 37, "\n", "\n\n", "\r\n", "\t", " \n ", "\u00a0", "\u2028"),
     *("1", "19", "1987", "20045", "3.14", "½", "٣", ".", "...", "?!", "(", "):", "-", "\\n", '"'),
     *("東京", "🌸", "Привет", "<|im_start|>", "<|im_end|>", "</s>", "<tool>"),
@@ -31,8 +44,18 @@ def prefixed(metadata):
 @pytest.fixture(scope="module")
 def llama_tokenize(llama_cpp):
     def tokenize(path, text):
-        command = [llama_cpp / "llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
-        return json.loads(subprocess.run(command, input=text.encode(), check=True, capture_output=True).stdout)
+        command = [
+            llama_cpp / "llama-tokenize",
+            "-m",
+            path,
+            "--stdin",
+            "--ids",
+            "--no-escape",
+            "--log-disable",
+        ]
+        return json.loads(
+            subprocess.run(command, input=text.encode(), check=True, capture_output=True).stdout
+        )
 
     return tokenize
 
@@ -40,13 +63,21 @@ def llama_tokenize(llama_cpp):
 @pytest.fixture(scope="module")
 def smollm2_gguf(smollm2, write_gguf, tmp_path_factory):
     content = json.loads((smollm2 / "tokenizer.json").read_text())
-    vocabulary, special = content["model"]["vocab"], {token["content"] for token in content["added_tokens"]}
+    vocabulary, special = (
+        content["model"]["vocab"],
+        {token["content"] for token in content["added_tokens"]},
+    )
     tokens = sorted(vocabulary, key=vocabulary.get)
     metadata = {
         "model": "gpt2",
         "tokens": tokens,
-        "token_type": [int(TokenType.CONTROL if token in special else TokenType.NORMAL) for token in tokens],
-        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in content["model"]["merges"]],
+        "token_type": [
+            int(TokenType.CONTROL if token in special else TokenType.NORMAL) for token in tokens
+        ],
+        "merges": [
+            merge if isinstance(merge, str) else " ".join(merge)
+            for merge in content["model"]["merges"]
+        ],
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
@@ -78,9 +109,17 @@ def sentencepiece_gguf(sentencepiece_model, write_gguf, tmp_path):
     def write(*, tied_spaces=False, **settings):
         model, ids = sentencepiece_model, range(len(sentencepiece_model))
         pieces = [model.id_to_piece(index) for index in ids]
-        types = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * 256, *[TokenType.NORMAL] * len(ids)]
+        types = [
+            TokenType.UNKNOWN,
+            *[TokenType.CONTROL] * 2,
+            *[TokenType.BYTE] * 256,
+            *[TokenType.NORMAL] * len(ids),
+        ]
         # Llama 2 gives all its runs of spaces the same, lowest score.
-        scores = [-1e9 if tied_spaces and set(pieces[index]) == {"▁"} else model.get_score(index) for index in ids]
+        scores = [
+            -1e9 if tied_spaces and set(pieces[index]) == {"▁"} else model.get_score(index)
+            for index in ids
+        ]
         metadata = settings | {
             "model": "llama",
             "tokens": [*pieces, "<tool>"],
@@ -95,12 +134,18 @@ def sentencepiece_gguf(sentencepiece_model, write_gguf, tmp_path):
 @pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm"])
 def test_byte_level_bpe_is_that_of_tokenizer_json_and_llama_cpp(request, llama_tokenize, pre):
     if pre == "smollm":
-        path, folder = request.getfixturevalue("smollm2_gguf")(pre), request.getfixturevalue("smollm2")
+        path, folder = (
+            request.getfixturevalue("smollm2_gguf")(pre),
+            request.getfixturevalue("smollm2"),
+        )
     else:
         models = request.getfixturevalue("shared") / "models"
         folder = models / pre.removesuffix("-bpe")
         (path,) = models.glob(f"{folder.name}-*.gguf")
-    ours, theirs = load_tokenizer(path), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ours, theirs = (
+        load_tokenizer(path),
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")),
+    )
     assert pre_tokenizer_name(theirs) == pre
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text).ids
@@ -109,7 +154,9 @@ def test_byte_level_bpe_is_that_of_tokenizer_json_and_llama_cpp(request, llama_t
 
 
 @pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "gpt-2"])
-def test_each_pre_tokenizer_splits_a_real_vocabulary_as_llama_cpp_does(smollm2_gguf, llama_tokenize, pre):
+def test_each_pre_tokenizer_splits_a_real_vocabulary_as_llama_cpp_does(
+    smollm2_gguf, llama_tokenize, pre
+):
     path = smollm2_gguf(pre)
     assert load_tokenizer(path).encode("".join(TEXTS)) == llama_tokenize(path, "".join(TEXTS))
 
@@ -124,7 +171,12 @@ def test_sentencepiece_is_that_of_its_library(sentencepiece_model, sentencepiece
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"tied_spaces": True}, {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True}]
+    "settings",
+    [
+        {},
+        {"tied_spaces": True},
+        {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True},
+    ],
 )
 def test_sentencepiece_is_that_of_llama_cpp(sentencepiece_gguf, llama_tokenize, settings):
     path, text = sentencepiece_gguf(**settings), "".join(TEXTS)
@@ -134,15 +186,27 @@ def test_sentencepiece_is_that_of_llama_cpp(sentencepiece_gguf, llama_tokenize, 
     assert ids == llama_tokenize(path, text)
 
 
-def test_an_end_of_turn_is_one_token_whatever_type_the_file_gives_it(edited_gguf, llama_gguf, llama_tokenize):
-    tokens, types = (llama_gguf[0][f"tokenizer.ggml.{key}"].copy() for key in ("tokens", "token_type"))
+def test_an_end_of_turn_is_one_token_whatever_type_the_file_gives_it(
+    edited_gguf, llama_gguf, llama_tokenize
+):
+    tokens, types = (
+        llama_gguf[0][f"tokenizer.ggml.{key}"].copy() for key in ("tokens", "token_type")
+    )
     types[tokens.index("<|im_end|>")] = int(TokenType.NORMAL)
     path = edited_gguf({"tokenizer.ggml.token_type": types})
-    assert load_tokenizer(path).encode("Yes.<|im_end|>\n") == llama_tokenize(path, "Yes.<|im_end|>\n")
+    assert load_tokenizer(path).encode("Yes.<|im_end|>\n") == llama_tokenize(
+        path, "Yes.<|im_end|>\n"
+    )
 
 
 def test_the_template_and_every_stop_id_come_from_the_file(edited_gguf, llama_gguf):
-    tokenizer = load_tokenizer(edited_gguf({"tokenizer.ggml.eos_token_id": 509, "tokenizer.ggml.eot_token_id": 510}))
+    tokenizer = load_tokenizer(
+        edited_gguf({"tokenizer.ggml.eos_token_id": 509, "tokenizer.ggml.eot_token_id": 510})
+    )
     assert tokenizer.stop_ids == (509, 510, 511)
     assert tokenizer.chat_template == llama_gguf[0]["tokenizer.chat_template"]
-    assert load_tokenizer(edited_gguf({"tokenizer.ggml.eos_token_ids": [7, 511, 9]})).stop_ids == (511, 7, 9)
+    assert load_tokenizer(edited_gguf({"tokenizer.ggml.eos_token_ids": [7, 511, 9]})).stop_ids == (
+        511,
+        7,
+        9,
+    )

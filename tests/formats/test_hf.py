@@ -17,7 +17,9 @@ from scops.formats import load_model, resolve_dtype
 from scops.formats.hf.config import config_from_hf, config_to_hf
 from scops.formats.parameters import parameter_shapes
 
-SMALL = ModelConfig(vocab_size=11, width=24, layers=2, heads=4, kv_heads=2, head_dim=16, ffn_width=40)
+SMALL = ModelConfig(
+    vocab_size=11, width=24, layers=2, heads=4, kv_heads=2, head_dim=16, ffn_width=40
+)
 EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -35,22 +37,32 @@ def sharded(edited_folder):
     folder = edited_folder()
     tensors = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
-    weight_map = {name: f"model-0000{index % 3 + 1}-of-00003.safetensors" for index, name in enumerate(tensors)}
+    weight_map = {
+        name: f"model-0000{index % 3 + 1}-of-00003.safetensors"
+        for index, name in enumerate(tensors)
+    }
     for shard in set(weight_map.values()):
-        save_file({name: tensors[name] for name in tensors if weight_map[name] == shard}, folder / shard)
+        save_file(
+            {name: tensors[name] for name in tensors if weight_map[name] == shard}, folder / shard
+        )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_table_of_shapes_is_the_models(architecture):
-    config = dataclasses.replace(SMALL, architecture=architecture, tied_embeddings="qwen" in architecture)
+    config = dataclasses.replace(
+        SMALL, architecture=architecture, tied_embeddings="qwen" in architecture
+    )
     params = jax.eval_shape(Transformer(config).initial_variables, jax.random.key(0))["params"]
-    assert dict(parameter_shapes(config)) == {path: leaf.shape for path, leaf in flatten_dict(params).items()}
+    assert dict(parameter_shapes(config)) == {
+        path: leaf.shape for path, leaf in flatten_dict(params).items()
+    }
 
 
 @pytest.mark.parametrize(
-    ("dtype", "matrices"), [(None, "bfloat16"), (jnp.float16, "float16"), (resolve_dtype("FP32"), "float32")]
+    ("dtype", "matrices"),
+    [(None, "bfloat16"), (jnp.float16, "float16"), (resolve_dtype("FP32"), "float32")],
 )
 def test_matrices_take_the_dtype_and_vectors_are_float32(shared, dtype, matrices):
     leaves = jax.tree.leaves(load_model(shared / "models/qwen2", dtype=dtype).params)
@@ -75,7 +87,8 @@ def test_a_missing_shard_is_named(sharded):
 
 
 @pytest.mark.parametrize(
-    "name", ["../outside.safetensors", "a/../../outside.safetensors", "{parent}/outside.safetensors"]
+    "name",
+    ["../outside.safetensors", "a/../../outside.safetensors", "{parent}/outside.safetensors"],
 )
 def test_a_shard_cannot_be_outside_the_folder(edited_folder, name):
     folder = edited_folder()
@@ -100,11 +113,16 @@ def test_the_fingerprint_sees_one_weight_and_not_the_dtype(edited_folder):
     assert load_model(folder, dtype=jnp.float32).fingerprint == before.fingerprint
     changed = embedding.copy()
     changed[300, 7] += 1
-    assert load_model(edit_weights(folder, lambda _: {EMBEDDING: changed})).fingerprint != before.fingerprint
+    assert (
+        load_model(edit_weights(folder, lambda _: {EMBEDDING: changed})).fingerprint
+        != before.fingerprint
+    )
 
 
 def test_the_tie_flag_stays_true_to_the_weights(edited_folder, caplog):
-    twice = edit_weights(edited_folder("qwen2"), lambda tensors: {"lm_head.weight": tensors[EMBEDDING].copy()})
+    twice = edit_weights(
+        edited_folder("qwen2"), lambda tensors: {"lm_head.weight": tensors[EMBEDDING].copy()}
+    )
     assert load_model(twice).config.tied_embeddings
     loaded = load_model(edited_folder("llama", tie_word_embeddings=True))
     assert not loaded.config.tied_embeddings
@@ -117,11 +135,23 @@ def test_the_tie_flag_stays_true_to_the_weights(edited_folder, caplog):
     [
         ("llama", {"model_type": "gemma2"}, "'gemma2' is not supported"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
-        ("llama", {"model_type": "mistral", "sliding_window": 512}, "sliding window (of 512 tokens)"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2}},
+            "'dynamic' is not supported",
+        ),
+        (
+            "llama",
+            {"model_type": "mistral", "sliding_window": 512},
+            "sliding window (of 512 tokens)",
+        ),
         (
             "qwen2",
-            {"use_sliding_window": True, "sliding_window": 64, "layer_types": ["sliding_attention"] * 2},
+            {
+                "use_sliding_window": True,
+                "sliding_window": 64,
+                "layer_types": ["sliding_attention"] * 2,
+            },
             "sliding window",
         ),
         ("llama", {"attention_bias": True}, "attention_bias is not supported"),
@@ -134,7 +164,11 @@ def test_the_tie_flag_stays_true_to_the_weights(edited_folder, caplog):
         ("llama", {"num_key_value_heads": 3}, "multiple of kv_heads"),
         ("llama", {"num_hidden_layers": 10**9}, "lacks the tensor model.layers.2."),
         ("llama", {"num_hidden_layers": 1}, "no use for: model.layers.1."),
-        ("llama", {"intermediate_size": 10**9}, "has the shape (256, 256), but its config calls for (1000000000, 256)"),
+        (
+            "llama",
+            {"intermediate_size": 10**9},
+            "has the shape (256, 256), but its config calls for (1000000000, 256)",
+        ),
         ("qwen2", {"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ("qwen2", {"model_type": "llama"}, "no use for: model.layers.0.self_attn.k_proj.bias"),
     ],
@@ -145,12 +179,21 @@ def test_another_model_is_refused_by_name(edited_folder, name, changes, message)
 
 
 def test_a_window_that_is_off_or_out_of_reach_is_no_obstacle(edited_folder):
-    assert load_model(edited_folder("qwen2", sliding_window=64, layer_types=None)).config.max_length == 2048
-    assert load_model(edited_folder(model_type="mistral", sliding_window=2048)).config.architecture == "mistral"
+    assert (
+        load_model(edited_folder("qwen2", sliding_window=64, layer_types=None)).config.max_length
+        == 2048
+    )
+    assert (
+        load_model(edited_folder(model_type="mistral", sliding_window=2048)).config.architecture
+        == "mistral"
+    )
 
 
 def test_a_tokenizer_must_fit_the_embedding(edited_folder):
-    folder = edit_weights(edited_folder("qwen2", vocab_size=500), lambda tensors: {EMBEDDING: tensors[EMBEDDING][:500]})
+    folder = edit_weights(
+        edited_folder("qwen2", vocab_size=500),
+        lambda tensors: {EMBEDDING: tensors[EMBEDDING][:500]},
+    )
     with pytest.raises(UserError, match="512 tokens, but its embedding only 500 rows"):
         load_model(folder)
 
@@ -173,16 +216,24 @@ def test_a_config_saved_on_windows_reads_the_same(edited_folder, encoding):
         ("qwen3", RopeScaling("yarn", 4.0, 512, beta_fast=8.0, attention_factor=1.25)),
     ],
 )
-def test_a_written_config_means_the_same_in_both_spellings(transformers, tmp_path, architecture, scaling):
-    config = dataclasses.replace(SMALL, architecture=architecture, rope_scaling=scaling, rope_theta=5e4)
+def test_a_written_config_means_the_same_in_both_spellings(
+    transformers, tmp_path, architecture, scaling
+):
+    config = dataclasses.replace(
+        SMALL, architecture=architecture, rope_scaling=scaling, rope_theta=5e4
+    )
     rotation = Rotation.at(np.arange(9)[None], config)
     for left_out in [], ["rope_parameters"], ["rope_theta", "rope_scaling"]:
         content = {key: value for key, value in config_to_hf(config).items() if key not in left_out}
         assert config_from_hf(content) == config
         (tmp_path / "config.json").write_text(json.dumps(content))
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+        theirs = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(tmp_path)
+        )
         assert [type(theirs).__name__] == content["architectures"]
         rope = theirs.model.rotary_emb
         np.testing.assert_allclose(
-            rotation.sin[0, 8], np.sin(8 * rope.inv_freq.numpy()) * rope.attention_scaling, atol=1e-5
+            rotation.sin[0, 8],
+            np.sin(8 * rope.inv_freq.numpy()) * rope.attention_scaling,
+            atol=1e-5,
         )

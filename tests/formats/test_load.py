@@ -43,7 +43,9 @@ def test_a_hub_id_downloads_only_what_is_needed(hub, edited_folder):
     assert {path.suffix for path in cache.iterdir()} == {".json"}
     loaded = load_model("owner/name")
     assert (loaded.source, loaded.fingerprint) == ("owner/name", load_model(folder).fingerprint)
-    assert [path.name for path in cache.iterdir() if path.suffix != ".json"] == ["model.safetensors"]
+    assert [path.name for path in cache.iterdir() if path.suffix != ".json"] == [
+        "model.safetensors"
+    ]
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, edited_folder):
@@ -53,9 +55,13 @@ def test_another_architecture_is_refused_before_its_weights_download(hub, edited
     assert not list(cache.glob("*.safetensors"))
 
 
-def test_an_adapter_on_the_hub_may_come_with_its_bases_config(hub, shared, peft, transformers, tmp_path):
+def test_an_adapter_on_the_hub_may_come_with_its_bases_config(
+    hub, shared, peft, transformers, tmp_path
+):
     base = transformers.AutoModelForCausalLM.from_pretrained(shared / "models/llama")
-    peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"])).save_pretrained(
+        tmp_path / "adapter"
+    )
     base.config.save_pretrained(tmp_path / "adapter")
     hub(tmp_path / "adapter")
     assert load_model(shared / "models/llama", adapter="owner/name").lora.rank == 4
@@ -77,7 +83,9 @@ def test_a_gguf_on_the_hub(hub, shared):
 def test_a_mistyped_path_that_looks_like_a_hub_id_gets_the_nearest_name(hub, shared, monkeypatch):
     hub(shared / "models")
     monkeypatch.chdir(shared)
-    with pytest.raises(UserError, match=r"^models/lama does not exist\. Did you mean models/llama\?.*no connection"):
+    with pytest.raises(
+        UserError, match=r"^models/lama does not exist\. Did you mean models/llama\?.*no connection"
+    ):
         load_model("models/lama")
 
 
@@ -120,10 +128,18 @@ def test_loaded_weights_outlive_their_file(edited_folder, edited_gguf):
 
 def test_quantizing_on_load_starts_from_the_stored_weights(shared, caplog):
     dense = load_model(shared / "models/qwen2")
-    wide, narrow = (load_model(dense.source, quantize="q8_0", dtype=dtype) for dtype in ("float32", "float16"))
+    wide, narrow = (
+        load_model(dense.source, quantize="q8_0", dtype=dtype) for dtype in ("float32", "float16")
+    )
     jax.tree.map(np.testing.assert_array_equal, narrow.params, wide.params)
-    assert (wide.params["embed_tokens"]["weight"].kind, wide.fingerprint) == ("Q8_0", dense.fingerprint)
+    assert (wide.params["embed_tokens"]["weight"].kind, wide.fingerprint) == (
+        "Q8_0",
+        dense.fingerprint,
+    )
     assert (
-        load_model(shared / "models/qwen3-Q6_K.gguf", quantize="q8_0").params["embed_tokens"]["weight"].kind == "Q6_K"
+        load_model(shared / "models/qwen3-Q6_K.gguf", quantize="q8_0")
+        .params["embed_tokens"]["weight"]
+        .kind
+        == "Q6_K"
     )
     assert caplog.text.count("quantized already") == 1

@@ -21,7 +21,9 @@ def mean_nll(logits, ids):
 
 
 def cached_steps(loaded):
-    return (jax.jit(partial(loaded.transformer().apply, method=name)) for name in ("prefill", "decode"))
+    return (
+        jax.jit(partial(loaded.transformer().apply, method=name)) for name in ("prefill", "decode")
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -39,9 +41,14 @@ def test_prefill_and_decode_give_the_logits_of_a_full_pass(shared, logits, name)
     ids = np.array(json.loads((shared / "models/expected.json").read_text())[name]["ids"])
     full = logits(loaded, ids)
     prefill, decode = cached_steps(loaded)
-    lengths = np.array([3, 125], np.int32)  # The long row crosses position 128; the short one's padding is real text.
+    lengths = np.array(
+        [3, 125], np.int32
+    )  # The long row crosses position 128; the short one's padding is real text.
     step, cache = prefill(
-        loaded.variables, np.stack([ids[:128]] * 2), lengths, KVCache.empty(loaded.config, 2, 256, jnp.float32)
+        loaded.variables,
+        np.stack([ids[:128]] * 2),
+        lengths,
+        KVCache.empty(loaded.config, 2, 256, jnp.float32),
     )
     for offset in range(8):
         np.testing.assert_allclose(step, full[lengths + offset - 1], atol=1e-4)
@@ -52,9 +59,16 @@ def test_prefill_and_decode_give_the_logits_of_a_full_pass(shared, logits, name)
     "changes",
     [
         {},  # Llama 3's scaling, as transformers 5 saves it.
-        {"rope_parameters": None, "rope_theta": 2e4, "rope_scaling": {"type": "linear", "factor": 3}},
+        {
+            "rope_parameters": None,
+            "rope_theta": 2e4,
+            "rope_scaling": {"type": "linear", "factor": 3},
+        },
         {"rope_parameters": None, "rope_theta": 1e6, "rope_scaling": YARN},
-        {"rope_parameters": YARN | {"rope_theta": 1e4, "beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5}},
+        {
+            "rope_parameters": YARN
+            | {"rope_theta": 1e4, "beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5}
+        },
         {"rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 2.0, "mscale_all_dim": 0.5}},
         {
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
@@ -64,13 +78,17 @@ def test_prefill_and_decode_give_the_logits_of_a_full_pass(shared, logits, name)
     ],
     ids=["llama3", "linear", "yarn", "yarn-tuned", "yarn-mscale", "mistral"],
 )
-def test_rope_scaling_gives_the_logits_of_transformers(edited_folder, logits, torch, transformers, changes):
+def test_rope_scaling_gives_the_logits_of_transformers(
+    edited_folder, logits, torch, transformers, changes
+):
     folder = edited_folder(**changes)
     ids = np.random.default_rng(0).integers(512, size=96).tolist()
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         expected = theirs(torch.tensor([ids])).logits[0].numpy()
-    np.testing.assert_allclose(logits(load_model(folder, dtype=jnp.float32), ids), expected, atol=5e-4)
+    np.testing.assert_allclose(
+        logits(load_model(folder, dtype=jnp.float32), ids), expected, atol=5e-4
+    )
 
 
 @pytest.mark.slow
@@ -85,7 +103,10 @@ def test_smollm2_from_the_hub_scores_and_replies_as_recorded(smollm2, shared, lo
     prompt = np.array([loaded.tokenizer.encode_chat(chat["messages"], add_generation_prompt=True)])
     prefill, decode = cached_steps(loaded)
     step, cache = prefill(
-        loaded.variables, prompt, np.int32([prompt.size]), KVCache.empty(loaded.config, 1, 128, jnp.float32)
+        loaded.variables,
+        prompt,
+        np.int32([prompt.size]),
+        KVCache.empty(loaded.config, 1, 128, jnp.float32),
     )
     reply = []
     for _ in chat["greedy_ids"]:

@@ -15,23 +15,39 @@ from scops.text import Tokenizer
 def byte_level():
     pieces = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab", "ðŁ", "Ġa"]
     merges = [("a", "b"), ("ð", "Ł"), ("Ġ", "a")]
-    backend = tokenizers.Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend = tokenizers.Tokenizer(
+        models.BPE({piece: id for id, piece in enumerate(pieces)}, merges)
+    )
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     return Tokenizer(backend, eos_id=0)
 
 
 def sentencepiece():
     pieces = ["</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "▁a"]
     vocabulary = {piece: id for id, piece in enumerate(pieces)}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("a", "b"), ("▁", "a")], byte_fallback=True))
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend = tokenizers.Tokenizer(
+        models.BPE(vocabulary, [("a", "b"), ("▁", "a")], byte_fallback=True)
+    )
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     backend.decoder = decoders.Sequence(steps)
     return Tokenizer(backend, eos_id=0)
 
 
 BYTES, PIECES = byte_level(), sentencepiece()
-either_tokenizer = pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["byte-level", "sentencepiece"])
+either_tokenizer = pytest.mark.parametrize(
+    "tokenizer", [BYTES, PIECES], ids=["byte-level", "sentencepiece"]
+)
 
 
 class Replay:
@@ -50,7 +66,13 @@ class Replay:
 def run(tokenizer, ids, *, is_chat=True, steps=3, **options):
     pieces, prompts = [], [Prompt([1], is_chat)]
     [completion] = complete(
-        Replay(ids, steps=steps), tokenizer, prompts, Sampling(), max_tokens=len(ids), on_text=pieces.append, **options
+        Replay(ids, steps=steps),
+        tokenizer,
+        prompts,
+        Sampling(),
+        max_tokens=len(ids),
+        on_text=pieces.append,
+        **options,
     )
     assert "".join(pieces) == completion.text
     return completion
@@ -70,7 +92,9 @@ def test_a_stop_string_over_two_tokens_never_shows():
 @either_tokenizer
 @given(data=st.data())
 def test_any_ids_stream_as_they_decode_at_once(tokenizer, data):
-    ids = data.draw(st.lists(st.sampled_from(tokenizer.encode("ab a 🦉é\n b")), min_size=1, max_size=30))
+    ids = data.draw(
+        st.lists(st.sampled_from(tokenizer.encode("ab a 🦉é\n b")), min_size=1, max_size=30)
+    )
     assert run(tokenizer, ids).text == tokenizer.decode(ids)
     prompt = tokenizer.encode("é ab")
     assert "é ab" + run(tokenizer, ids, is_chat=False).text == tokenizer.decode(prompt + ids)
@@ -96,9 +120,21 @@ def test_text_ends_before_the_first_whole_stop_string(tokenizer, text, stops, st
 
 def test_a_batch_ends_when_every_row_has_stopped_in_its_own_way():
     engine = Replay([*BYTES.encode("xy"), BYTES.eos_id], BYTES.encode("12345." + "6" * 50))
-    first, second = complete(engine, BYTES, [Prompt([1], True)] * 2, Sampling(seed=5), max_tokens=50, stops=["."])
-    assert (first.text, first.ids[-1], first.finish_reason, first.seed) == ("xy", BYTES.eos_id, "stop", 5)
-    assert (second.text, len(second.ids), second.finish_reason, second.seed) == ("12345", 6, "stop", 6)
+    first, second = complete(
+        engine, BYTES, [Prompt([1], True)] * 2, Sampling(seed=5), max_tokens=50, stops=["."]
+    )
+    assert (first.text, first.ids[-1], first.finish_reason, first.seed) == (
+        "xy",
+        BYTES.eos_id,
+        "stop",
+        5,
+    )
+    assert (second.text, len(second.ids), second.finish_reason, second.seed) == (
+        "12345",
+        6,
+        "stop",
+        6,
+    )
     assert engine.calls == 2
 
 

@@ -23,7 +23,10 @@ def engine():
     model = Transformer(CONFIG)
     rng = np.random.default_rng(0)
     shapes = jax.eval_shape(model.initial_variables, jax.random.key(0))
-    return Engine(model, jax.tree.map(lambda leaf: jnp.array(rng.normal(0, 0.5, leaf.shape), leaf.dtype), shapes))
+    return Engine(
+        model,
+        jax.tree.map(lambda leaf: jnp.array(rng.normal(0, 0.5, leaf.shape), leaf.dtype), shapes),
+    )
 
 
 def generate(engine, prompts, sampling=GREEDY, max_tokens=11, **options):
@@ -51,7 +54,10 @@ def test_a_row_that_outgrows_the_smallest_cache_ends_with_the_context(engine):
 
 def test_each_row_of_an_uneven_batch_equals_itself_alone(engine):
     prompts = [SHORT, LONG, SHORT]
-    alone = [generate(engine, [p], dataclasses.replace(WARM, seed=3 + row))[0] for row, p in enumerate(prompts)]
+    alone = [
+        generate(engine, [p], dataclasses.replace(WARM, seed=3 + row))[0]
+        for row, p in enumerate(prompts)
+    ]
     assert generate(engine, prompts, WARM) == alone
     assert alone[0] != alone[2]
 
@@ -75,18 +81,26 @@ def test_the_first_token_comes_alone_and_the_device_stays_one_call_ahead(engine,
 
 def test_lengths_and_settings_within_a_bucket_compile_nothing(engine):
     def compiled():
-        return [program._cache_size() for program in (programs._prefill, programs._first_tokens, programs.decode_steps)]
+        return [
+            program._cache_size()
+            for program in (programs._prefill, programs._first_tokens, programs.decode_steps)
+        ]
 
     generate(engine, [SHORT], WARM)
     before = compiled()
     for length in range(1, 61, 3):
-        sampling = Sampling((0.5, 1, 2.0)[length % 7 % 3], top_k=length, min_p=length / 100, seed=-length)
+        sampling = Sampling(
+            (0.5, 1, 2.0)[length % 7 % 3], top_k=length, min_p=length / 100, seed=-length
+        )
         generate(engine, [[7] * length], sampling, max_tokens=2 + length % 5)
     assert compiled() == before
 
 
 def test_the_memory_held_does_not_grow_along_a_reply(engine):
-    held = [sum(array.nbytes for array in jax.live_arrays()) for _ in engine.stream([SHORT], WARM, max_tokens=200)]
+    held = [
+        sum(array.nbytes for array in jax.live_arrays())
+        for _ in engine.stream([SHORT], WARM, max_tokens=200)
+    ]
     assert len(held) > 10 and max(held[2:]) <= held[1]
 
 
@@ -103,11 +117,15 @@ def test_the_decode_loop_holds_no_branch_or_sort_for_a_gpu(engine):
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("stablehlo.while") == 1
-    assert not [op for op in ("stablehlo.case", "stablehlo.if", "stablehlo.sort", "top_k") if op in text]
+    assert not [
+        op for op in ("stablehlo.case", "stablehlo.if", "stablehlo.sort", "top_k") if op in text
+    ]
 
 
 def test_no_id_is_past_the_tokenizers_vocabulary(engine):
-    [ids] = generate(dataclasses.replace(engine, vocab_size=9), [SHORT], Sampling(temperature=5.0), max_tokens=60)
+    [ids] = generate(
+        dataclasses.replace(engine, vocab_size=9), [SHORT], Sampling(temperature=5.0), max_tokens=60
+    )
     assert set(ids) == set(range(9))
 
 
@@ -124,7 +142,12 @@ def test_a_nan_in_mid_stream_is_never_sampled(engine, sampling):
 
 @pytest.mark.parametrize(
     ("prompt", "message"),
-    [([], "empty"), ([70_016], "70016 is outside"), ([-1], "-1 is outside"), ([1] * 600, "context of 600")],
+    [
+        ([], "empty"),
+        ([70_016], "70016 is outside"),
+        ([-1], "-1 is outside"),
+        ([1] * 600, "context of 600"),
+    ],
 )
 def test_a_bad_prompt_is_refused(engine, prompt, message):
     with pytest.raises(UserError, match=message):
@@ -135,7 +158,10 @@ def test_a_bad_prompt_is_refused(engine, prompt, message):
 def test_a_cpu_expands_packed_weights_that_fit_in_half_its_memory(fits, monkeypatch, caplog):
     kind = gguf.GGMLQuantizationType.Q8_0
     data = gguf.quantize(np.random.default_rng(0).normal(size=(16, 32)).astype(np.float32), kind)
-    packed, dense = QuantizedWeight.from_ggml(data, kind.name, (16, 32)), gguf.dequantize(data, kind)
+    packed, dense = (
+        QuantizedWeight.from_ggml(data, kind.name, (16, 32)),
+        gguf.dequantize(data, kind),
+    )
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.setattr(programs, "host_memory", lambda: 2 * dense.nbytes - (not fits))
     weight = Engine(Transformer(CONFIG), {"weight": packed}).ready["weight"]

@@ -13,7 +13,9 @@ filter_rows, draw = jax.jit(jax.vmap(filtered)), jax.jit(next_tokens)
 
 
 def probabilities(logits, sampling):
-    scores = np.asarray(filter_rows(jnp.array(logits[None]), Sampler.of(sampling, 1)), np.float64)[0]
+    scores = np.asarray(filter_rows(jnp.array(logits[None]), Sampler.of(sampling, 1)), np.float64)[
+        0
+    ]
     return np.exp(scores) / np.exp(scores).sum()
 
 
@@ -39,9 +41,16 @@ def by_sorting(logits, sampling):
     st.sampled_from([jnp.float32, jnp.bfloat16]),
 )
 def test_filters_match_a_sort_of_the_vocabulary(sampling, rounding):
-    logits = np.random.default_rng(sampling.seed).normal(0, 3, 128_256).astype(rounding).astype(np.float32)
+    logits = (
+        np.random.default_rng(sampling.seed)
+        .normal(0, 3, 128_256)
+        .astype(rounding)
+        .astype(np.float32)
+    )
     logits[::97] = -np.inf
-    np.testing.assert_allclose(probabilities(logits, sampling), by_sorting(logits, sampling), rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(
+        probabilities(logits, sampling), by_sorting(logits, sampling), rtol=1e-4, atol=1e-6
+    )
 
 
 def test_filters_combine_as_in_transformers(torch, transformers):
@@ -53,29 +62,48 @@ def test_filters_combine_as_in_transformers(torch, transformers):
             transformers.TopPLogitsWarper(top_p),
             transformers.MinPLogitsWarper(min_p),
         ]
-        scores = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits[None]).double())
+        scores = transformers.LogitsProcessorList(warpers)(
+            None, torch.tensor(logits[None]).double()
+        )
         ours = probabilities(logits, Sampling(0.7, top_k, top_p, min_p))
         np.testing.assert_allclose(ours, scores.softmax(-1)[0], rtol=1e-4)
 
 
 def test_draws_follow_the_filtered_distribution_across_seeds_and_positions():
-    logits, sampling, rows = np.log(np.array([0.05, 0.4, 0.1, 0.3, 0.15], np.float32)), Sampling(1.0, top_p=0.8), 200
+    logits, sampling, rows = (
+        np.log(np.array([0.05, 0.4, 0.1, 0.3, 0.15], np.float32)),
+        Sampling(1.0, top_p=0.8),
+        200,
+    )
     tiled, sampler = jnp.tile(logits, (rows, 1)), Sampler.of(sampling, rows)
-    draws = np.concatenate([draw(tiled, np.full(rows, position), sampler) for position in range(50)])
+    draws = np.concatenate(
+        [draw(tiled, np.full(rows, position), sampler) for position in range(50)]
+    )
     shares = np.bincount(draws, minlength=5) / len(draws)
     assert shares[0] == shares[2] == 0
-    np.testing.assert_allclose(shares, by_sorting(logits, sampling), atol=0.015)  # three standard errors
+    np.testing.assert_allclose(
+        shares, by_sorting(logits, sampling), atol=0.015
+    )  # three standard errors
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(1e-300), Sampling(1.0, top_k=1)])
 def test_only_rows_without_a_finite_best_are_marked(sampling):
     logits = jnp.array([[0, np.nan, 1], [0, np.inf, 1], [-np.inf] * 3, [-np.inf, -1e30, -2e30]])
-    assert draw(logits, jnp.zeros(4, int), Sampler.of(sampling, 4)).tolist() == [NOT_FINITE] * 3 + [1]
+    assert draw(logits, jnp.zeros(4, int), Sampler.of(sampling, 4)).tolist() == [NOT_FINITE] * 3 + [
+        1
+    ]
 
 
 @pytest.mark.parametrize(
     "setting",
-    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}, {"top_p": 1.1}, {"min_p": 2}],
+    [
+        {"temperature": -1},
+        {"temperature": np.nan},
+        {"top_k": -1},
+        {"top_p": 0},
+        {"top_p": 1.1},
+        {"min_p": 2},
+    ],
 )
 def test_settings_out_of_range_are_refused(setting):
     with pytest.raises(UserError, match=next(iter(setting)).replace("_", "-")):

@@ -11,7 +11,9 @@ from scops.inspection.profile import tabulate
 from scops.inspection.timeline import Kernel, Timeline, read_timeline
 from scops.inspection.timing import Limits
 
-CUBLAS = 'custom_call_target="__cublas$lt$matmul", backend_config={"lhs_contracting_dimensions":["1"]}'
+CUBLAS = (
+    'custom_call_target="__cublas$lt$matmul", backend_config={"lhs_contracting_dimensions":["1"]}'
+)
 MOSAIC = 'custom_call_target="mosaic_gpu_v2"'
 
 
@@ -40,7 +42,9 @@ ENTRY %main () -> f32[] {{
   %zero = s32[] constant(0)
   %q = bf16[2,128,4,64]{{3,2,1,0}} parameter(2)
   %codes = s32[16,4,16,8]{{3,2,1,0}} parameter(3)
-  %loop_gather_fusion.3 = f32[8,64]{{1,0}} fusion(%table, %ids), calls=%lookup, {scope("embed_tokens.lookup/gather")}
+  %loop_gather_fusion.3 = f32[8,64]{{1,0}} fusion(%table, %ids), calls=%lookup, {
+    scope("embed_tokens.lookup/gather")
+}
   %write = f32[1000,64]{{1,0}} fusion(%table, %loop_gather_fusion.3, %zero), calls=%store, {
     scope("layers_0/self_attn/x")
 }
@@ -50,7 +54,9 @@ ENTRY %main () -> f32[] {{
   %flash = bf16[2,128,4,64]{{3,2,1,0}} custom-call(%q, /*index=1*/%q, %q), {MOSAIC}, {
     scope("layers_2/self_attn/attention_forward/mpmd_map")
 }
-  %matvec = bf16[3,256]{{1,0}} custom-call(%codes), {MOSAIC}, {scope("Transformer._logits/quantized_matvec/mpmd_map")}
+  %matvec = bf16[3,256]{{1,0}} custom-call(%codes), {MOSAIC}, {
+    scope("Transformer._logits/quantized_matvec/mpmd_map")
+}
 }}
 """)
 
@@ -60,8 +66,19 @@ ENTRY %main () -> f32[] {{
     [
         ("loop_gather_fusion.3", ("embedding", "embedding: gather", 0, 32 + 2 * 2048)),
         ("write", ("layers_0", "self_attn: update", 0, 4 + 2 * 2048)),
-        ("custom-call.7", ("layers_10", "mlp: matmul, backward", 2 * 8 * 1000 * 64, 2048 + 256_000 + 32_000)),
-        ("flash", ("layers_2", "self_attn: attention_forward", 2 * 2 * 4 * 128**2 * 64, 4 * 2 * 128 * 4 * 64 * 2)),
+        (
+            "custom-call.7",
+            ("layers_10", "mlp: matmul, backward", 2 * 8 * 1000 * 64, 2048 + 256_000 + 32_000),
+        ),
+        (
+            "flash",
+            (
+                "layers_2",
+                "self_attn: attention_forward",
+                2 * 2 * 4 * 128**2 * 64,
+                4 * 2 * 128 * 4 * 64 * 2,
+            ),
+        ),
         ("matvec", ("head", "head: quantized_matvec", 2 * 3 * 256 * 256, 256 * 256 // 2 + 3 * 512)),
     ],
 )
@@ -71,7 +88,8 @@ def test_an_instructions_work(name, expected):
 
 def plane(name, line, *events):
     made = [
-        SimpleNamespace(name=n, start_ns=start, duration_ns=length, stats=stats) for n, start, length, stats in events
+        SimpleNamespace(name=n, start_ns=start, duration_ns=length, stats=stats)
+        for n, start, length, stats in events
     ]
     return SimpleNamespace(name=name, lines=[SimpleNamespace(name=line, events=made)])
 
@@ -95,10 +113,18 @@ def test_kernels_are_joined_to_their_instructions_and_none_is_lost():
         ("MemcpyH2D", 300, 7, {}),
     )
     timeline = read_timeline(SimpleNamespace(planes=[device, host]), PROGRAM)
-    assert (timeline.graphs, [kernel.in_graph for kernel in timeline.kernels]) == (1, [True, *[False] * 4])
+    assert (timeline.graphs, [kernel.in_graph for kernel in timeline.kernels]) == (
+        1,
+        [True, *[False] * 4],
+    )
     layers, ops = tabulate(timeline, PROGRAM, Occupancy(), Limits(1e15, 1e13), steps=1)
     found = [(row.name, row.calls, round(row.seconds * 1e9)) for row in layers]
-    assert found == [("embedding", 1, 10), ("layers_2", 1, 40), ("layers_10", 1, 100), ("other", 1, 7)]
+    assert found == [
+        ("embedding", 1, 10),
+        ("layers_2", 1, 40),
+        ("layers_10", 1, 100),
+        ("other", 1, 7),
+    ]
     assert (ops[0].name, ops[0].least_seconds) == ("mlp: matmul, backward", ops[0].bytes / 1e13)
 
 

@@ -29,9 +29,9 @@ def packed_batch(rows=2, length=300):
 
 
 def gradients(model, trained, frozen, batch):
-    return jax.jit(jax.grad(lambda trained, frozen: model.apply(trained | frozen, *batch, method="loss")))(
-        trained, frozen
-    )
+    return jax.jit(
+        jax.grad(lambda trained, frozen: model.apply(trained | frozen, *batch, method="loss"))
+    )(trained, frozen)
 
 
 def with_adapter(loaded):
@@ -39,23 +39,40 @@ def with_adapter(loaded):
     model = Transformer(loaded.config, lora=LoraConfig())
     shapes = jax.eval_shape(model.initial_variables, jax.random.key(0))["lora"]
     rng = np.random.default_rng(0)
-    return model, {"lora": jax.tree.map(lambda leaf: rng.normal(0, 0.02, leaf.shape).astype(np.float32), shapes)}
+    return model, {
+        "lora": jax.tree.map(
+            lambda leaf: rng.normal(0, 0.02, leaf.shape).astype(np.float32), shapes
+        )
+    }
 
 
 def test_a_training_step_lowers_to_our_kernels():
     model = Transformer(CONFIG, jnp.bfloat16, "pallas")
     variables = jax.eval_shape(model.initial_variables, jax.random.key(0))
-    step = jax.jit(jax.grad(lambda variables: model.apply(variables, *packed_batch(), method="loss")))
+    step = jax.jit(
+        jax.grad(lambda variables: model.apply(variables, *packed_batch(), method="loss"))
+    )
     text = step.trace(variables).lower(lowering_platforms=("cuda",)).as_text()
-    for kernel in ("attention_forward", "attention_backward", "norm_forward", "norm_backward", "cross_entropy"):
+    for kernel in (
+        "attention_forward",
+        "attention_backward",
+        "norm_forward",
+        "norm_backward",
+        "cross_entropy",
+    ):
         assert kernel in text
 
 
 def test_recomputing_changes_no_gradient():
     model = Transformer(ModelConfig(64, 32, 2, 2, 1, 16, 64))
-    variables, tokens = jax.jit(model.initial_variables)(jax.random.key(0)), np.arange(20).reshape(2, 10)
+    variables, tokens = (
+        jax.jit(model.initial_variables)(jax.random.key(0)),
+        np.arange(20).reshape(2, 10),
+    )
     batch = tokens, tokens + 1, tokens > 2
-    plain, *others = (gradients(model.clone(remat=level), variables, {}, batch) for level in REMAT_LEVELS)
+    plain, *others = (
+        gradients(model.clone(remat=level), variables, {}, batch) for level in REMAT_LEVELS
+    )
     assert max(distance(other, plain) for other in others) < 1e-5
 
 
@@ -88,15 +105,25 @@ def test_qlora_gradients_are_as_close_to_float32_as_the_references_are(gpu, shar
     loaded = load_model(str(shared / "models" / GGUFS[0]))
     model, adapter = with_adapter(loaded)
     exact, fast, plain = (
-        gradients(model.clone(dtype=dtype, kernels=kernels, remat="full"), adapter, loaded.variables, packed_batch())
+        gradients(
+            model.clone(dtype=dtype, kernels=kernels, remat="full"),
+            adapter,
+            loaded.variables,
+            packed_batch(),
+        )
         for dtype, kernels in ((jnp.float32, "xla"), (dtype, "pallas"), (dtype, "xla"))
     )
-    assert distance(fast, exact) < min(1.5 * distance(plain, exact), 0.1 if dtype == jnp.bfloat16 else 0.015)
+    assert distance(fast, exact) < min(
+        1.5 * distance(plain, exact), 0.1 if dtype == jnp.bfloat16 else 0.015
+    )
 
 
 def test_repeatable_gradients_are_bit_identical(gpu):
     model = Transformer(CONFIG, jnp.bfloat16, "pallas")
-    variables, batch = jax.jit(model.initial_variables)(jax.random.key(0)), packed_batch(4, 2048)[:3]
+    variables, batch = (
+        jax.jit(model.initial_variables)(jax.random.key(0)),
+        packed_batch(4, 2048)[:3],
+    )
     step = jax.jit(
         jax.grad(lambda variables: model.apply(variables, *batch, method="loss")),
         compiler_options={"xla_gpu_deterministic_ops": True},
@@ -104,4 +131,9 @@ def test_repeatable_gradients_are_bit_identical(gpu):
     with repeatable(True):
         first, *others = (step(variables) for _ in range(5))
     assert [distance(other, first) for other in others] == [0] * 4
-    assert distance(first, gradients(model.clone(dtype=jnp.float32, kernels="xla"), variables, {}, batch)) < 3e-2
+    assert (
+        distance(
+            first, gradients(model.clone(dtype=jnp.float32, kernels="xla"), variables, {}, batch)
+        )
+        < 3e-2
+    )

@@ -40,7 +40,9 @@ def test_an_interceptor_changes_only_the_layer_that_it_names(model, variables):
     def silence(call, args, kwargs, context):
         output = call(*args, **kwargs)
         return (
-            0 * output if context.module.path == ("layers_3", "mlp") and context.method_name == "__call__" else output
+            0 * output
+            if context.module.path == ("layers_3", "mlp") and context.method_name == "__call__"
+            else output
         )
 
     with nn.intercept_methods(silence):

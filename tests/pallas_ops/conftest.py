@@ -30,19 +30,23 @@ class Backend:
             assert result.shape == expected.shape
             error = np.linalg.norm(np.asarray(result, np.float64) - expected)
             # The second term is for results that are zero by cancellation, such as dq at length 1.
-            assert error <= tolerance * np.linalg.norm(expected) + (1e-4 if abs(expected).max() < 1e-12 else 0), (
-                f"result {index} is off by {error / np.linalg.norm(expected):.2g}"
-            )
+            assert error <= tolerance * np.linalg.norm(expected) + (
+                1e-4 if abs(expected).max() < 1e-12 else 0
+            ), f"result {index} is off by {error / np.linalg.norm(expected):.2g}"
 
 
 @contextlib.contextmanager
 def interpreter():
     """Runs each kernel's own body on the CPU. A race or a read out of bounds raises, and unwritten memory is NaN."""
     try:
-        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
+        with plgpu.force_gpu_interpret_mode(
+            plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
+        ):
             yield
     finally:
-        from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
+        from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import (
+            reset_gpu_interpret_mode_state,
+        )
 
         reset_gpu_interpret_mode_state()
 
@@ -55,6 +59,8 @@ def backend(request):
         request.getfixturevalue("gpu")
     if name in ("cudnn", "triton") and (obstacle := device_obstacle(name)):
         pytest.skip(obstacle)
-    if name == "interpreted" and (jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu"):
+    if name == "interpreted" and (
+        jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu"
+    ):
         pytest.skip("the interpreter needs jax 0.12.1 on a CPU")
     return Backend(name, "pallas" if name in ("lowered", "interpreted", "gpu") else name)

@@ -38,7 +38,9 @@ LARGE = {
     "many_tiles": Case(1024, batch=6, heads=12, kv_heads=12),
     "packed_long": Case(2048, batch=3, heads=14, kv_heads=2, segments="documents"),
     "packed_many_rounds": Case(1100, dim=128, batch=7, heads=10, kv_heads=10, segments="documents"),
-    "unmasked_long": Case(1280, dim=128, batch=4, heads=8, kv_heads=4, causal=False, dtype=jnp.float16),
+    "unmasked_long": Case(
+        1280, dim=128, batch=4, heads=8, kv_heads=4, causal=False, dtype=jnp.float16
+    ),
 }
 
 
@@ -83,8 +85,14 @@ def float64_attention(case):
 
 def check(backend, case):
     def value_and_gradients(q, k, v, d_out, ids):
-        options = {"causal": case.causal, "scale": case.scale, "implementation": backend.implementation}
-        out, pullback = jax.vjp(functools.partial(flash_attention, segment_ids=ids, **options), q, k, v)
+        options = {
+            "causal": case.causal,
+            "scale": case.scale,
+            "implementation": backend.implementation,
+        }
+        out, pullback = jax.vjp(
+            functools.partial(flash_attention, segment_ids=ids, **options), q, k, v
+        )
         return out, *pullback(d_out)
 
     tolerance = {jnp.bfloat16: 6e-3, jnp.float16: 1e-3, jnp.float32: 2e-6}[case.dtype]
@@ -103,7 +111,9 @@ def test_large(backend, name):
 
 
 @pytest.mark.parametrize("backend", ["cudnn"], indirect=True)
-@pytest.mark.parametrize("case", [CASES["causal"], Case(130, dim=128, dtype=jnp.float16, causal=False, scale=0.2)])
+@pytest.mark.parametrize(
+    "case", [CASES["causal"], Case(130, dim=128, dtype=jnp.float16, causal=False, scale=0.2)]
+)
 def test_cudnn(backend, case):
     check(backend, case)
 
@@ -117,7 +127,8 @@ def test_the_reference_needs_memory_linear_in_length():
     def temporary_bytes(length):
         x = jax.ShapeDtypeStruct((1, length, 1, 64), jnp.float32)
         gradient = jax.grad(
-            lambda q, k, v: flash_attention(q, k, v, causal=True, implementation="xla").sum(), (0, 1, 2)
+            lambda q, k, v: flash_attention(q, k, v, causal=True, implementation="xla").sum(),
+            (0, 1, 2),
         )
         return jax.jit(gradient).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
@@ -126,7 +137,12 @@ def test_the_reference_needs_memory_linear_in_length():
 
 @pytest.mark.parametrize(
     ("k_shape", "message"),
-    [((2, 8, 2, 64), "same batch"), ((1, 8, 3, 64), "multiple"), ((1, 9, 2, 64), "one length"), ((8, 2, 64), "takes")],
+    [
+        ((2, 8, 2, 64), "same batch"),
+        ((1, 8, 3, 64), "multiple"),
+        ((1, 9, 2, 64), "one length"),
+        ((8, 2, 64), "takes"),
+    ],
 )
 def test_mismatched_shapes_are_named(k_shape, message):
     q, k = jnp.zeros((1, 8, 4, 64)), jnp.zeros(k_shape)
@@ -145,15 +161,20 @@ def test_a_named_implementation_never_falls_back():
 
 def over_workers(tiles, workers, visit, costs=None):
     dealt = None if costs is None else tiles.deal(workers, costs)
-    return jax.vmap(lambda: tiles.loop(workers, visit, dealt).turns, axis_name="workers", axis_size=workers)()
+    return jax.vmap(
+        lambda: tiles.loop(workers, visit, dealt).turns, axis_name="workers", axis_size=workers
+    )()
 
 
 @pytest.mark.parametrize("uneven", [False, True])
-@pytest.mark.parametrize(("tiles", "workers"), [(Tiles(2, 3, 5), 4), (Tiles(1, 2, 8), 7), (Tiles(2, 2, 3), 4)])
+@pytest.mark.parametrize(
+    ("tiles", "workers"), [(Tiles(2, 3, 5), 4), (Tiles(1, 2, 8), 7), (Tiles(2, 2, 3), 4)]
+)
 def test_every_tile_goes_to_one_worker(tiles, workers, uneven):
     def mark(tile, done):
         return done._replace(
-            turns=done.turns + (1 << (tile.batch * tiles.heads + tile.head) * tiles.blocks + tile.block)
+            turns=done.turns
+            + (1 << (tile.batch * tiles.heads + tile.head) * tiles.blocks + tile.block)
         )
 
     costs = jnp.asarray(np.random.default_rng(0).integers(0, 4, (tiles.batch, tiles.blocks)))

@@ -23,10 +23,18 @@ def test_only_the_filled_slots_count(
     def float64():
         out = np.zeros(q.shape)
         for row, head in np.ndindex(q.shape[:2]):
-            k, v = (cache[row, head * kv_heads // heads, : lengths[row]].astype(np.float64) for cache in (keys, values))
+            k, v = (
+                cache[row, head * kv_heads // heads, : lengths[row]].astype(np.float64)
+                for cache in (keys, values)
+            )
             weights = np.exp(k @ q[row, head].astype(np.float64) / dim**0.5)
             out[row, head] = weights / weights.sum() @ v
         return out
 
     attend = functools.partial(cache_attention, implementation=backend.implementation)
-    backend.check(attend, (q, keys, values, np.int32(lengths)), float64, 4e-3 if dtype == jnp.bfloat16 else 5e-4)
+    backend.check(
+        attend,
+        (q, keys, values, np.int32(lengths)),
+        float64,
+        4e-3 if dtype == jnp.bfloat16 else 5e-4,
+    )

@@ -16,7 +16,9 @@ def check(backend, shape, dtype, with_residual):
 
     def value_and_gradients(x, residual, gain, d_normed, d_total):
         def norm(x, gain, residual=None):
-            return rms_norm(x, gain, residual=residual, eps=EPS, implementation=backend.implementation)
+            return rms_norm(
+                x, gain, residual=residual, eps=EPS, implementation=backend.implementation
+            )
 
         results, pullback = jax.vjp(norm, x, gain, *[residual] * with_residual)
         return results, pullback((d_normed, d_total) if with_residual else d_normed)
@@ -28,9 +30,9 @@ def check(backend, shape, dtype, with_residual):
         )
         rms = np.sqrt((total**2).mean(-1, keepdims=True) + EPS)
         unit, d_unit = total / rms, upstream * gain
-        dx = (d_unit - unit * (d_unit * unit).mean(-1, keepdims=True)) / rms + with_residual * d_total.astype(
-            np.float64
-        )
+        dx = (
+            d_unit - unit * (d_unit * unit).mean(-1, keepdims=True)
+        ) / rms + with_residual * d_total.astype(np.float64)
         d_gain = (upstream * unit).reshape(-1, shape[-1]).sum(0)
         return (unit * gain, total, dx, d_gain, dx) if with_residual else (unit * gain, dx, d_gain)
 

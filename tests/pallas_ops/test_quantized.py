@@ -11,14 +11,18 @@ from pallas_ops.quantized import quantized_matmuls
 from pallas_ops.quantized.kinds import KINDS
 
 K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
-every_backend = pytest.mark.parametrize("backend", ["xla", "lowered", "interpreted", "gpu", "triton"], indirect=True)
+every_backend = pytest.mark.parametrize(
+    "backend", ["xla", "lowered", "interpreted", "gpu", "triton"], indirect=True
+)
 
 
 @functools.cache
 def random_weight(kind, rows, columns):
     """Random bytes with finite scales of either sign, subnormal ones too, and the gguf package's reading of them."""
     rng, layout = np.random.default_rng(rows), KINDS[kind]
-    blocks = rng.integers(256, size=(rows * columns // layout.block_weights, layout.block_bytes), dtype=np.uint8)
+    blocks = rng.integers(
+        256, size=(rows * columns // layout.block_weights, layout.block_bytes), dtype=np.uint8
+    )
     scales = (rng.normal(size=(len(blocks), layout.terms)) * 1e-3).astype(np.float16)
     blocks[:, layout.coarse_start :][:, : 2 * layout.terms] = scales.view(np.uint8)
     data = blocks.reshape(rows, -1)
@@ -43,7 +47,10 @@ def test_repacking_loses_nothing(kind):
 def test_packed_size_is_within_five_percent_of_the_file(kind):
     shape = (192, 256 if kind in K_QUANTS else 576)
     data = jax.ShapeDtypeStruct((KINDS[kind].file_bytes(shape),), jnp.uint8)
-    assert jax.eval_shape(lambda data: QuantizedWeight.from_ggml(data, kind, shape), data).nbytes <= 1.05 * data.size
+    assert (
+        jax.eval_shape(lambda data: QuantizedWeight.from_ggml(data, kind, shape), data).nbytes
+        <= 1.05 * data.size
+    )
 
 
 def check(backend, kinds_and_rows, columns, vectors, dtype=jnp.bfloat16, outliers=False):
@@ -54,7 +61,10 @@ def check(backend, kinds_and_rows, columns, vectors, dtype=jnp.bfloat16, outlier
     backend.check(
         functools.partial(quantized_matmuls, implementation=backend.implementation),
         (x, [packed(kind, rows, columns) for kind, rows in kinds_and_rows]),
-        lambda: [x.astype(np.float64) @ random_weight(kind, rows, columns)[1].T for kind, rows in kinds_and_rows],
+        lambda: [
+            x.astype(np.float64) @ random_weight(kind, rows, columns)[1].T
+            for kind, rows in kinds_and_rows
+        ],
         5e-3 if dtype == jnp.bfloat16 else 1e-3,
     )
 
@@ -83,7 +93,9 @@ def test_mixed_types_in_one_kernel_with_outliers(backend):
 
 
 @pytest.mark.parametrize("backend", ["gpu", "triton"], indirect=True)
-@pytest.mark.parametrize(("kind", "rows", "columns", "vectors"), [("Q4_K", 10240, 4096, 1), ("Q6_K", 512, 14336, 8)])
+@pytest.mark.parametrize(
+    ("kind", "rows", "columns", "vectors"), [("Q4_K", 10240, 4096, 1), ("Q6_K", 512, 14336, 8)]
+)
 def test_large_matvec(backend, kind, rows, columns, vectors):
     check(backend, [(kind, rows)], columns, vectors)
 
@@ -95,7 +107,9 @@ def test_many_rows_and_their_gradient(backend, kind, rows, columns):
     x, dy = (rng.normal(size=(2, 35, size)).astype(jnp.bfloat16) for size in (columns, rows))
 
     def value_and_gradient(x, dy, weight):
-        y, pullback = jax.vjp(lambda x: quantized_matmul(x, weight, implementation=backend.implementation), x)
+        y, pullback = jax.vjp(
+            lambda x: quantized_matmul(x, weight, implementation=backend.implementation), x
+        )
         return y, *pullback(dy)
 
     expected = x.astype(np.float64) @ dense.T, dy.astype(np.float64) @ dense
@@ -104,13 +118,22 @@ def test_many_rows_and_their_gradient(backend, kind, rows, columns):
 
 def test_the_backward_pass_keeps_only_the_packed_weight():
     weight = packed("Q5_K", 40, 768)
-    pullback = jax.eval_shape(lambda x: jax.vjp(lambda x: quantized_matmul(x, weight), x)[1], jnp.zeros((64, 768)))
-    assert sum(saved.size * saved.dtype.itemsize for saved in jax.tree.leaves(pullback)) <= weight.nbytes
+    pullback = jax.eval_shape(
+        lambda x: jax.vjp(lambda x: quantized_matmul(x, weight), x)[1], jnp.zeros((64, 768))
+    )
+    assert (
+        sum(saved.size * saved.dtype.itemsize for saved in jax.tree.leaves(pullback))
+        <= weight.nbytes
+    )
 
 
 def test_bad_arguments_are_named():
     data = random_weight("Q5_K", 40, 768)[0]
-    for kind, shape, message in [("Q2_K", (40, 768), "Q2_K"), ("Q5_K", (40, 700), "256"), ("Q5_K", (41, 768), "21648")]:
+    for kind, shape, message in [
+        ("Q2_K", (40, 768), "Q2_K"),
+        ("Q5_K", (40, 700), "256"),
+        ("Q5_K", (41, 768), "21648"),
+    ]:
         with pytest.raises(ValueError, match=message):
             QuantizedWeight.from_ggml(data.tobytes(), kind, shape)
     with pytest.raises(ValueError, match="floats, not of int32"):

@@ -30,7 +30,9 @@ CASES = [  # kind, rows, columns, vectors, dtype
 
 def random_blocks(rng, kind, rows, columns):
     layout = KINDS[kind]
-    blocks = rng.integers(256, size=(rows * columns // layout.block_weights, layout.block_bytes), dtype=np.uint8)
+    blocks = rng.integers(
+        256, size=(rows * columns // layout.block_weights, layout.block_bytes), dtype=np.uint8
+    )
     scales = (rng.normal(size=(len(blocks), layout.terms)) * 1e-4).astype(np.float16)
     blocks[:, layout.coarse_start :][:, : 2 * layout.terms] = scales.view(np.uint8)
     return blocks.reshape(rows, -1)
@@ -44,7 +46,11 @@ def interpreted_call(*arrays, kernel, name, out_shape, grid, **options):
         out = np.full(out_shape.shape, np.nan, out_shape.dtype)
         buffers = [*map(np.array, arrays), out]
         kernel[grid](
-            *(torch.from_numpy(a.view(np.uint8)).view(getattr(torch, a.dtype.name)) for a in buffers), **options
+            *(
+                torch.from_numpy(a.view(np.uint8)).view(getattr(torch, a.dtype.name))
+                for a in buffers
+            ),
+            **options,
         )
         return out
 
@@ -66,7 +72,9 @@ def interpret_every_case():
             x = x.astype(jnp.dtype(dtype))
             (result,), expected = matvec(x, (weight,)), x.astype(np.float64) @ dense.T
             assert (result.shape, result.dtype) == (expected.shape, x.dtype)
-            error = np.linalg.norm(np.asarray(result, np.float64) - expected) / np.linalg.norm(expected)
+            error = np.linalg.norm(np.asarray(result, np.float64) - expected) / np.linalg.norm(
+                expected
+            )
             # The interpreter truncates to bfloat16 where a GPU rounds, which doubles the error.
             assert error <= (5e-3 if dtype == "bfloat16" else 1e-3), (kind, outlier, error)
             print(kind, outlier, error)
@@ -76,8 +84,14 @@ def test_the_interpreted_kernel_agrees_with_gguf():
     """In a process of its own, because Triton reads TRITON_INTERPRET once, as it is imported."""
     pytest.importorskip("triton")
     pytest.importorskip("torch")
-    settings = {"TRITON_INTERPRET": "1", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(Path(__file__).parents[2])}
-    done = subprocess.run([sys.executable, __file__], env=os.environ | settings, capture_output=True, text=True)
+    settings = {
+        "TRITON_INTERPRET": "1",
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    done = subprocess.run(
+        [sys.executable, __file__], env=os.environ | settings, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert {line.split()[0] for line in done.stdout.splitlines()} == set(KINDS)
 
@@ -87,8 +101,12 @@ def abstract_weight(kind, shape):
     return jax.eval_shape(lambda data: QuantizedWeight.from_ggml(data, kind, shape), data)
 
 
-@pytest.mark.parametrize(("kind", "columns", "vectors", "capability"), [("Q4_K", 4096, 1, 80), ("Q5_0", 576, 2, 90)])
-def test_the_compiled_kernel_reads_16_bytes_at_once(monkeypatch, tmp_path, kind, columns, vectors, capability):
+@pytest.mark.parametrize(
+    ("kind", "columns", "vectors", "capability"), [("Q4_K", 4096, 1, 80), ("Q5_0", 576, 2, 90)]
+)
+def test_the_compiled_kernel_reads_16_bytes_at_once(
+    monkeypatch, tmp_path, kind, columns, vectors, capability
+):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
@@ -98,7 +116,9 @@ def test_the_compiled_kernel_reads_16_bytes_at_once(monkeypatch, tmp_path, kind,
 
     def compile_call(*arrays, kernel, name, out_shape, grid, num_warps, num_stages, **constants):
         pointers = [names[array.dtype.name] for array in (*arrays, out_shape)]
-        signature = dict(zip(kernel.arg_names, pointers + ["constexpr"] * len(constants), strict=True))
+        signature = dict(
+            zip(kernel.arg_names, pointers + ["constexpr"] * len(constants), strict=True)
+        )
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
         options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
@@ -110,7 +130,9 @@ def test_the_compiled_kernel_reads_16_bytes_at_once(monkeypatch, tmp_path, kind,
     x = jax.ShapeDtypeStruct((vectors, columns), jnp.bfloat16)
     jax.eval_shape(matvec, x, (abstract_weight(kind, (4000, columns)),))
     assert compiled[0].asm["ptx"].count("ld.global.v4") == KINDS[kind].bits + 16 * vectors
-    assert compiled[0].asm["ttgir"].count("convert_layout") <= vectors  # Only the results move between threads.
+    assert (
+        compiled[0].asm["ttgir"].count("convert_layout") <= vectors
+    )  # Only the results move between threads.
 
 
 @pytest.fixture
@@ -127,13 +149,17 @@ def test_a_missing_package_is_named(monkeypatch, notices):
     jax.eval_shape(quantized_matmul, *arguments)
     assert "xla (pallas needs a Hopper GPU; triton needs jax_triton" in notices.text
     with pytest.raises(dispatch.UnsupportedError, match="triton needs jax_triton"):
-        jax.eval_shape(lambda x, weight: quantized_matmul(x, weight, implementation="triton"), *arguments)
+        jax.eval_shape(
+            lambda x, weight: quantized_matmul(x, weight, implementation="triton"), *arguments
+        )
 
 
 def test_portable_attention_passes_pallas_over_and_says_why_it_falls_back(monkeypatch, notices):
     monkeypatch.setattr(dispatch, "_compute_capability", lambda: 9)
     q, ids = jnp.zeros((1, 8, 2, 64), jnp.bfloat16), jnp.zeros((1, 8), int)
-    jax.eval_shape(lambda q: flash_attention(q, q, q, segment_ids=ids, implementation="portable"), q)
+    jax.eval_shape(
+        lambda q: flash_attention(q, q, q, segment_ids=ids, implementation="portable"), q
+    )
     assert "attention: xla (cudnn takes no segment ids)" in notices.text
 
 

@@ -47,10 +47,16 @@ def test_transformers_renders_a_saved_template_as_we_do(byte_tokenizer, transfor
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("\n{% if %}", "line 2"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 2 seconds"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "more than 2 seconds",
+        ),
         ("{{ 'x' * 10**10 }}", "more memory"),
         ("{{ 'x'.center(10**10) }}", "more memory"),
-        ("{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "more memory"),
+        (
+            "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "more memory",
+        ),
         ("{{ 'x' * 10**7 }}", "far more than the conversation"),
     ],
 )

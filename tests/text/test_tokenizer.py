@@ -22,7 +22,10 @@ def edit(path, **changes):
 )
 def test_a_conversation_has_one_bos(byte_tokenizer, template_bos, adds_bos, count):
     tokenizer = byte_tokenizer(template_bos + "{{ messages[0].content }}", adds_bos=adds_bos)
-    assert tokenizer.decode(tokenizer.encode_chat(HELLO, add_generation_prompt=True)) == "<s>" * count + "hi"
+    assert (
+        tokenizer.decode(tokenizer.encode_chat(HELLO, add_generation_prompt=True))
+        == "<s>" * count + "hi"
+    )
 
 
 def test_chatml_stands_in_aloud_and_once(byte_tokenizer, caplog):
@@ -46,11 +49,21 @@ def test_save_and_load_keep_everything(byte_tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     for copy in Tokenizer.load(tmp_path), pickle.loads(pickle.dumps(tokenizer)):
         assert dataclasses.replace(copy, backend=tokenizer.backend) == tokenizer
-        assert (copy.fingerprint, copy.stop_ids, copy.vocab_size) == (tokenizer.fingerprint, (257, 259, 258), 260)
+        assert (copy.fingerprint, copy.stop_ids, copy.vocab_size) == (
+            tokenizer.fingerprint,
+            (257, 259, 258),
+            260,
+        )
 
 
 def test_the_fingerprint_tells_tokenizers_apart(byte_tokenizer):
-    options = [{}, {"template": "x"}, {"adds_bos": True}, {"special": ["<a>"]}, {"special": ["<b>"]}]
+    options = [
+        {},
+        {"template": "x"},
+        {"adds_bos": True},
+        {"special": ["<a>"]},
+        {"special": ["<b>"]},
+    ]
     assert len({byte_tokenizer(**option).fingerprint for option in options}) == len(options)
 
 
@@ -82,16 +95,33 @@ def test_config_json_adds_special_stop_ids_but_not_stale_ones(byte_tokenizer, tm
 
 def test_tokens_that_only_tokenizer_config_lists_are_added(byte_tokenizer, transformers, tmp_path):
     byte_tokenizer().save(tmp_path)
-    listed = {259: ("</think>", False), 258: ("<think>", False), 257: ("</s>", True), 260: ("<end>", True)}
-    entries = {index: {"content": content, "special": special} for index, (content, special) in listed.items()}
+    listed = {
+        259: ("</think>", False),
+        258: ("<think>", False),
+        257: ("</s>", True),
+        260: ("<end>", True),
+    }
+    entries = {
+        index: {"content": content, "special": special}
+        for index, (content, special) in listed.items()
+    }
     edit(tmp_path / "tokenizer_config.json", added_tokens_decoder=entries, eos_token="<end>")
     ours, theirs = Tokenizer.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert ours.encode("<think></think></s><end>") == theirs.encode("<think></think></s><end>") == [258, 259, 257, 260]
-    assert ours.backend.decode([258, 260], skip_special_tokens=True) == "<think>" and ours.eos_id == 260
+    assert (
+        ours.encode("<think></think></s><end>")
+        == theirs.encode("<think></think></s><end>")
+        == [258, 259, 257, 260]
+    )
+    assert (
+        ours.backend.decode([258, 260], skip_special_tokens=True) == "<think>"
+        and ours.eos_id == 260
+    )
 
 
 @pytest.mark.parametrize("index", [257, 300])
-def test_a_listed_token_that_cannot_have_its_id_is_left_out_aloud(byte_tokenizer, tmp_path, caplog, index):
+def test_a_listed_token_that_cannot_have_its_id_is_left_out_aloud(
+    byte_tokenizer, tmp_path, caplog, index
+):
     byte_tokenizer().save(tmp_path)
     edit(tmp_path / "tokenizer_config.json", added_tokens_decoder={index: {"content": "<new>"}})
     assert Tokenizer.load(tmp_path).vocab_size == 258
@@ -101,9 +131,15 @@ def test_a_listed_token_that_cannot_have_its_id_is_left_out_aloud(byte_tokenizer
 def test_a_special_token_needs_no_space_before_it(transformers, tmp_path):
     """Early Llama tokenizers normalize theirs, which turns `</s>` into `▁</s>`."""
     pieces = ["<unk>", "<s>", "</s>", *"▁a</s>"]
-    backend = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    backend.add_special_tokens([AddedToken(token, normalized=True, special=True) for token in pieces[:3]])
+    backend = tokenizers.Tokenizer(
+        models.BPE({piece: index for index, piece in enumerate(pieces)}, [])
+    )
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.add_special_tokens(
+        [AddedToken(token, normalized=True, special=True) for token in pieces[:3]]
+    )
     backend.save(str(tmp_path / "tokenizer.json"))
     settings = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -116,13 +152,29 @@ def test_a_special_token_needs_no_space_before_it(transformers, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("generation_config.json", {"eos_token_id": [257, 999]}, "eos_token_id 999 is not the id of a token"),
+        (
+            "generation_config.json",
+            {"eos_token_id": [257, 999]},
+            "eos_token_id 999 is not the id of a token",
+        ),
         ("generation_config.json", {"eos_token_id": "</s>"}, "is not the id of a token"),
         ("tokenizer_config.json", {"eos_token": "<gone>"}, "'<gone>' is not in the vocabulary"),
         ("tokenizer_config.json", {"chat_template": 3}, "chat_template should be text"),
-        ("tokenizer_config.json", {"added_tokens_decoder": ["<a>"]}, "added_tokens_decoder should map"),
-        ("tokenizer_config.json", {"added_tokens_decoder": {"a": {"content": "a"}}}, "added_tokens_decoder should map"),
-        ("tokenizer_config.json", {"added_tokens_decoder": {"9": {"content": 1}}}, "added_tokens_decoder should map"),
+        (
+            "tokenizer_config.json",
+            {"added_tokens_decoder": ["<a>"]},
+            "added_tokens_decoder should map",
+        ),
+        (
+            "tokenizer_config.json",
+            {"added_tokens_decoder": {"a": {"content": "a"}}},
+            "added_tokens_decoder should map",
+        ),
+        (
+            "tokenizer_config.json",
+            {"added_tokens_decoder": {"9": {"content": 1}}},
+            "added_tokens_decoder should map",
+        ),
         ("tokenizer.json", {"model": {}}, "is not a valid tokenizer"),
     ],
 )

@@ -27,7 +27,9 @@ def small_yaml(tmp_path_factory):
     """A run of 12 steps, which passes the end of its data."""
     folder = tmp_path_factory.mktemp("small")
     (folder / "text.txt").write_text(" ".join(random.Random(0).choices(WORDS, k=250)))
-    (folder / "small.yaml").write_text(SMALL_RUN.format(text=folder / "text.txt", cache=folder / "cache"))
+    (folder / "small.yaml").write_text(
+        SMALL_RUN.format(text=folder / "text.txt", cache=folder / "cache")
+    )
     return folder / "small.yaml"
 
 
@@ -68,7 +70,8 @@ def logged():
     def read(folder):
         lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
         return [
-            {k: v for k, v in line.items() if k not in ("tokens_per_second", "peak_memory_bytes")} for line in lines
+            {k: v for k, v in line.items() if k not in ("tokens_per_second", "peak_memory_bytes")}
+            for line in lines
         ]
 
     return read
@@ -89,13 +92,17 @@ def random_model():
     """A small model with every variable random, biases, gains and both halves of an adapter too."""
 
     def make(architecture="llama", layers=2, **options):
-        model = Transformer(ModelConfig(64, 32, layers, 4, 2, 8, 48, architecture=architecture), **options)
+        model = Transformer(
+            ModelConfig(64, 32, layers, 4, 2, 8, 48, architecture=architecture), **options
+        )
         rng = np.random.default_rng(0)
 
         def draw(path, leaf):
             is_gain = leaf.ndim == 1 and path[-1].key == "weight"
             return rng.normal(is_gain, 0.1, leaf.shape).astype(np.float32)
 
-        return model, jax.tree.map_with_path(draw, jax.eval_shape(model.initial_variables, jax.random.key(0)))
+        return model, jax.tree.map_with_path(
+            draw, jax.eval_shape(model.initial_variables, jax.random.key(0))
+        )
 
     return make

@@ -21,13 +21,19 @@ def run(yaml, out, *settings):
 
     def look(self, step):
         leaves = jax.tree.leaves_with_path((self.state, self.job.frozen))
-        held = [leaf for path, leaf in leaves if "lora" not in jax.tree_util.keystr(path)]  # Adapters stay whole.
-        seen.update(start=step, share=device_bytes(held) / nbytes(held), program=self.compiled.run.as_text())
+        held = [
+            leaf for path, leaf in leaves if "lora" not in jax.tree_util.keystr(path)
+        ]  # Adapters stay whole.
+        seen.update(
+            start=step, share=device_bytes(held) / nbytes(held), program=self.compiled.run.as_text()
+        )
         seen.update(rows=len(self.job.batch(1).tokens))
         start(self, step)
 
     def observe(snapshot):
-        seen["observed_on"] = len({device for leaf in jax.tree.leaves(snapshot.variables) for device in leaf.devices()})
+        seen["observed_on"] = len(
+            {device for leaf in jax.tree.leaves(snapshot.variables) for device in leaf.devices()}
+        )
 
     loop._Loop.run = look
     try:

@@ -24,7 +24,10 @@ def run(tmp_path, monkeypatch):
 
 def test_it_opens_and_resumes_to_the_losses_of_the_unbroken_run(run, logged):
     model = load_model(run)
-    assert model.config.width == 8 and model.tokenizer.decode(model.tokenizer.encode("the owl")) == "the owl"
+    assert (
+        model.config.width == 8
+        and model.tokenizer.decode(model.tokenizer.encode("the owl")) == "the owl"
+    )
 
     train(load_config(run / "config.yaml"))
 

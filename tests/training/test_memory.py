@@ -26,7 +26,9 @@ def tried(monkeypatch):
 
     def compile_at(job, level):
         levels.append(level)
-        return SimpleNamespace(step=level, need=(len(REMAT_LEVELS) - REMAT_LEVELS.index(level)) * 2**30)
+        return SimpleNamespace(
+            step=level, need=(len(REMAT_LEVELS) - REMAT_LEVELS.index(level)) * 2**30
+        )
 
     monkeypatch.setattr(memory, "_compile", compile_at)
     return levels
@@ -53,27 +55,42 @@ def test_the_guess_is_under_the_compiled_need(deep):
 
 def test_the_state_is_updated_in_place(small):
     job = prepare(small("unused"))
-    assert memory.compile_step(job).run.memory_analysis().alias_size_in_bytes == nbytes(job.state_shapes)
+    assert memory.compile_step(job).run.memory_analysis().alias_size_in_bytes == nbytes(
+        job.state_shapes
+    )
 
 
-def test_a_step_that_cannot_fit_is_refused_with_need_room_and_remedies(small, tried, monkeypatch, tmp_path):
+def test_a_step_that_cannot_fit_is_refused_with_need_room_and_remedies(
+    small, tried, monkeypatch, tmp_path
+):
     monkeypatch.setattr(memory, "room", lambda: 2**29)
-    with pytest.raises(UserError, match=r"needs \d.0 GiB.* has 512.0 MiB.*train.accumulation=2.*train.remat=auto"):
+    with pytest.raises(
+        UserError, match=r"needs \d.0 GiB.* has 512.0 MiB.*train.accumulation=2.*train.remat=auto"
+    ):
         train(small(tmp_path, "train.remat=none"))
     assert tried == ["none"]
 
 
 def test_the_allocators_failure_becomes_advice(deep):
-    with pytest.raises(UserError, match=r"needs 3.0 GiB.*another program"), memory.explaining_exhaustion(deep, 3 << 30):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes.")
+    with (
+        pytest.raises(UserError, match=r"needs 3.0 GiB.*another program"),
+        memory.explaining_exhaustion(deep, 3 << 30),
+    ):
+        raise jax.errors.JaxRuntimeError(
+            "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes."
+        )
     with pytest.raises(ValueError, match="other"), memory.explaining_exhaustion(deep):
         raise ValueError("other")
 
 
 def test_deterministic_reaches_the_kernels_and_xla(small, monkeypatch):
     seen, summed_loss = [], Step.summed_loss
-    monkeypatch.setattr(Step, "summed_loss", lambda *args: seen.append(repeatable.value) or summed_loss(*args))
-    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda _, options: seen.append(options) or 1 / 0)
+    monkeypatch.setattr(
+        Step, "summed_loss", lambda *args: seen.append(repeatable.value) or summed_loss(*args)
+    )
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda _, options: seen.append(options) or 1 / 0
+    )
     with pytest.raises(ZeroDivisionError):
         memory.compile_step(prepare(small("unused", "train.deterministic=true")))
     assert seen == [True, CUBLAS_ONLY | {"xla_gpu_deterministic_ops": True}]

@@ -37,7 +37,9 @@ def one_device_mesh(_config=None):
 
 
 def pallas_step(kind, remat="full"):
-    model = Transformer(SHAPE, jnp.bfloat16, "pallas", None if kind == "full" else LoraConfig(rank=8), remat)
+    model = Transformer(
+        SHAPE, jnp.bfloat16, "pallas", None if kind == "full" else LoraConfig(rank=8), remat
+    )
     return Step(model, *choose_optimizer(OptimizerConfig(), 10, None), clip_norm=1.0)
 
 
@@ -45,7 +47,9 @@ def split(variables, pack):
     """Into what trains and what is frozen."""
     if "lora" not in variables:
         return variables, {}
-    params = path_aware_map(lambda _, weight: pack(weight) if weight.ndim == 2 else weight, variables["params"])
+    params = path_aware_map(
+        lambda _, weight: pack(weight) if weight.ndim == 2 else weight, variables["params"]
+    )
     return {"lora": variables["lora"]}, {"params": params}
 
 
@@ -54,8 +58,12 @@ def split(variables, pack):
 def test_on_a_gpu_the_sharded_path_gives_the_plain_gradients(gpu, kind, remat):
     plain, rng = pallas_step(kind, remat), np.random.default_rng(0)
     shapes = jax.eval_shape(plain.model.initial_variables, jax.random.key(0))
-    variables = jax.tree.map(lambda leaf: rng.normal(leaf.ndim == 1, 0.03, leaf.shape).astype(np.float32), shapes)
-    weights, frozen = split(variables, lambda w: QuantizedWeight.from_ggml(quantize_matrix(w, "Q4_K"), "Q4_K", w.shape))
+    variables = jax.tree.map(
+        lambda leaf: rng.normal(leaf.ndim == 1, 0.03, leaf.shape).astype(np.float32), shapes
+    )
+    weights, frozen = split(
+        variables, lambda w: QuantizedWeight.from_ggml(quantize_matrix(w, "Q4_K"), "Q4_K", w.shape)
+    )
     ids = rng.integers(0, SHAPE.vocab_size, (2, LENGTH + 1), np.int32)
     batch = Batch(ids[:, :-1], ids[:, 1:], rng.random((2, LENGTH)) < 0.7)
 
@@ -68,7 +76,9 @@ def test_on_a_gpu_the_sharded_path_gives_the_plain_gradients(gpu, kind, remat):
         results.append(jax.device_get(lowered.compile()(weights, frozen, batch)))
     (loss, grads), (sharded_loss, sharded_grads) = results
     assert sharded_loss == pytest.approx(loss, rel=1e-3)
-    for (path, want), got in zip(jax.tree.leaves_with_path(grads), jax.tree.leaves(sharded_grads), strict=True):
+    for (path, want), got in zip(
+        jax.tree.leaves_with_path(grads), jax.tree.leaves(sharded_grads), strict=True
+    ):
         # XLA may fuse the two differently, and so round to bfloat16 at other places.
         assert np.linalg.norm(got - want) < 2e-2 * np.linalg.norm(want), jax.tree_util.keystr(path)
 
@@ -91,19 +101,33 @@ def test_the_sharded_step_lowers_for_cuda_and_moves_no_activations(kind):
         if kind == "lora":
             return weight
         data = jax.ShapeDtypeStruct((weight.size // 256 * 144,), jnp.uint8)
-        return jax.eval_shape(lambda data: QuantizedWeight.from_ggml(data, "Q4_K", weight.shape), data)
+        return jax.eval_shape(
+            lambda data: QuantizedWeight.from_ggml(data, "Q4_K", weight.shape), data
+        )
 
     mesh = EIGHT
     step = dataclasses.replace(pallas_step(kind), mesh=mesh)
     weights, frozen = split(jax.eval_shape(step.model.initial_variables, jax.random.key(0)), pack)
     state = placed(jax.eval_shape(step.initial_state, weights), mesh)
-    batch = Batch(*(jax.ShapeDtypeStruct((8, LENGTH), dtype, sharding=by_rows(mesh)) for dtype in ("i4", "i4", bool)))
+    batch = Batch(
+        *(
+            jax.ShapeDtypeStruct((8, LENGTH), dtype, sharding=by_rows(mesh))
+            for dtype in ("i4", "i4", bool)
+        )
+    )
     text = (
-        jax.jit(step.__call__).trace(state, placed(frozen, mesh), batch).lower(lowering_platforms=("cuda",)).as_text()
+        jax.jit(step.__call__)
+        .trace(state, placed(frozen, mesh), batch)
+        .lower(lowering_platforms=("cuda",))
+        .as_text()
     )
 
     gathers = re.findall(r"stablehlo\.all_gather.*-> tensor<([\dx]+)x(\w+)>", text)
-    matrices = {"x".join(map(str, leaf.shape)) for leaf in jax.tree.leaves((weights, frozen)) if leaf.ndim > 1}
+    matrices = {
+        "x".join(map(str, leaf.shape))
+        for leaf in jax.tree.leaves((weights, frozen))
+        if leaf.ndim > 1
+    }
     assert "mosaic_gpu" in text and gathers and {shape for shape, _ in gathers} <= matrices
     assert "f32" not in {dtype for _, dtype in gathers}  # They travel in 16 bits, or packed.
     assert ("reduce_scatter" in text) == (kind == "full")
@@ -112,7 +136,9 @@ def test_the_sharded_step_lowers_for_cuda_and_moves_no_activations(kind):
 
 def test_one_device_gets_a_program_with_no_sharding_in_it(small):
     job = jobs.prepare(small("unused", "mesh.data=1"))
-    assert job.mesh is None and "shard_map" not in str(jax.make_jaxpr(job.step)(job.state_shapes, {}, job.batch_shapes))
+    assert job.mesh is None and "shard_map" not in str(
+        jax.make_jaxpr(job.step)(job.state_shapes, {}, job.batch_shapes)
+    )
 
 
 def test_a_mesh_of_one_device_updates_in_place_as_the_plain_step_does(small, monkeypatch):
@@ -133,7 +159,10 @@ def test_a_matrix_is_split_along_its_first_even_axis():
     tree = {name: np.zeros(shape) for name, shape in shapes.items()}
     found, whole = specs({"params": tree, "lora": tree}, EIGHT), PartitionSpec()
     assert found["lora"] == dict.fromkeys(tree, whole)
-    assert found["params"] == found["lora"] | {"rows": PartitionSpec("fsdp"), "columns": PartitionSpec(None, "fsdp")}
+    assert found["params"] == found["lora"] | {
+        "rows": PartitionSpec("fsdp"),
+        "columns": PartitionSpec(None, "fsdp"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -164,7 +193,9 @@ def test_the_shape_of_a_mesh_of_eight_devices(small, settings, may_idle, expecte
 def test_a_launch_is_read_from_the_environment():
     named = {"SCOPS_COORDINATOR": "127.0.0.1:7000", "SCOPS_PROCESSES": "2", "SCOPS_PROCESS_ID": "1"}
     step = {"SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_NODES": "2"}
-    assert launch_options({}) == launch_options({"SLURM_NTASKS": "16"}) == {}  # The second is a script without srun.
+    assert (
+        launch_options({}) == launch_options({"SLURM_NTASKS": "16"}) == {}
+    )  # The second is a script without srun.
     assert launch_options(step | {"SLURM_NTASKS": "1"}) == {}
     assert launch_options(step) == {"cluster_detection_method": "slurm"}
     for takes_all in {"SLURM_NTASKS": "2"}, {"CUDA_VISIBLE_DEVICES": "3"}:
@@ -173,6 +204,10 @@ def test_a_launch_is_read_from_the_environment():
         **dict.fromkeys(["coordinator_address", "coordinator_bind_address"], "127.0.0.1:7000"),
         **{"num_processes": 2, "process_id": 1, "cluster_detection_method": "deactivate"},
     }
-    for wrong in {"SCOPS_PROCESS_ID": "2"}, {"SCOPS_COORDINATOR": "127.0.0.1"}, {"SCOPS_PROCESSES": ""}:
+    for wrong in (
+        {"SCOPS_PROCESS_ID": "2"},
+        {"SCOPS_COORDINATOR": "127.0.0.1"},
+        {"SCOPS_PROCESSES": ""},
+    ):
         with pytest.raises(UserError, match="HOST:PORT"):
             launch_options(named | wrong)

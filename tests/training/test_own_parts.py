@@ -17,7 +17,9 @@ from scops.training.optimizer import make_optimizer
 
 
 def scalars(folder, name):
-    return {event.step: event.value for event in EventAccumulator(str(folder)).Reload().Scalars(name)}
+    return {
+        event.step: event.value for event in EventAccumulator(str(folder)).Reload().Scalars(name)
+    }
 
 
 def test_tensorboard_forgets_the_steps_that_a_resumed_run_takes_again(tmp_path):
@@ -34,7 +36,10 @@ def test_tensorboard_forgets_the_steps_that_a_resumed_run_takes_again(tmp_path):
 def test_muon_orthogonalizes_the_layers_matrices_and_leaves_the_rest_to_adamw():
     rng = np.random.default_rng(0)
     shapes = {"embed_tokens": (8, 16), "layers_0": (8, 16), "layers_1": (16,)}
-    weights, grads = ({name: rng.normal(size=s).astype(np.float32) for name, s in shapes.items()} for _ in range(2))
+    weights, grads = (
+        {name: rng.normal(size=s).astype(np.float32) for name, s in shapes.items()}
+        for _ in range(2)
+    )
 
     def updates(name):
         optimizer = make_optimizer(OptimizerConfig(name), lambda count: 1.0)
@@ -45,7 +50,9 @@ def test_muon_orthogonalizes_the_layers_matrices_and_leaves_the_rest_to_adamw():
         np.testing.assert_allclose(muon[name], adamw[name], rtol=1e-6)
     left, _, right = np.linalg.svd(grads["layers_0"], full_matrices=False)
     direction = -(muon["layers_0"] + 0.1 * weights["layers_0"]) / (0.2 * 16**0.5)
-    np.testing.assert_allclose(left.T @ direction @ right.T, np.eye(8), atol=0.35)  # Five iterations get this near.
+    np.testing.assert_allclose(
+        left.T @ direction @ right.T, np.eye(8), atol=0.35
+    )  # Five iterations get this near.
 
 
 @pytest.mark.slow
@@ -64,11 +71,18 @@ def test_a_run_follows_its_own_optimizer_and_loss(small, logged, tmp_path):
         return variables["params"]["norm"]["weight"].sum() * batch.mask.sum()
 
     config, seen = small(tmp_path, "optimizer.clip_norm=null", "train.steps=6"), []
-    train(config, optimizer=optax.sgd, loss=sum_of_gains, on_validation=lambda now: seen.append(now.step))
+    train(
+        config,
+        optimizer=optax.sgd,
+        loss=sum_of_gains,
+        on_validation=lambda now: seen.append(now.step),
+    )
     lines = logged(tmp_path)
     moved = np.cumsum([0] + [line["lr"] for line in lines[:-1]])
     np.testing.assert_allclose([line["loss"] for line in lines], 16 * (1 - moved), rtol=1e-5)
-    assert lines[-1]["valid_loss"] == pytest.approx(np.log(300), abs=0.2)  # Still the cross-entropy.
+    assert lines[-1]["valid_loss"] == pytest.approx(
+        np.log(300), abs=0.2
+    )  # Still the cross-entropy.
     assert seen == [5, 6]
     assert scalars(tmp_path, "loss") == {line["step"]: line["loss"] for line in lines}
 
@@ -80,20 +94,27 @@ def test_a_run_follows_its_own_optimizer_and_loss(small, logged, tmp_path):
 
 
 @pytest.mark.slow
-def test_samples_come_from_the_weights_of_the_moment_and_change_nothing(small, logged, tmp_path, caplog):
+def test_samples_come_from_the_weights_of_the_moment_and_change_nothing(
+    small, logged, tmp_path, caplog
+):
     prompts = f"train.sample_prompts=[the owl, {'too long ' * 20}]"
     scores = {}
     with caplog.at_level(logging.INFO, "scops"):
         run = scops.train(
             small(tmp_path / "run", prompts, "train.sample_tokens=6"),
-            on_validation=lambda step, model: scores.update({step: model.score("the owl sees a mouse").nll}),
+            on_validation=lambda step, model: scores.update(
+                {step: model.score("the owl sees a mouse").nll}
+            ),
         )
     model = scops.load(run)
     samples = [message for message in caplog.messages if "⟦" in message]
     assert len(samples) == caplog.text.count("No sample for 'too long") == 3
-    unescaped = re.sub(r"\\x..|\\r", lambda found: found[0].encode().decode("unicode_escape"), samples[-1])
+    unescaped = re.sub(
+        r"\\x..|\\r", lambda found: found[0].encode().decode("unicode_escape"), samples[-1]
+    )
     assert (
-        unescaped.replace("\n  │ ", "\n") == f"  │ the owl⟦{model.generate('the owl', max_tokens=6, temperature=0.7)}⟧"
+        unescaped.replace("\n  │ ", "\n")
+        == f"  │ the owl⟦{model.generate('the owl', max_tokens=6, temperature=0.7)}⟧"
     )
     assert scores[5] > scores[12] == pytest.approx(model.score("the owl sees a mouse").nll)
     assert logged(run) == logged(train(small(tmp_path / "plain")))

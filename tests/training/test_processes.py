@@ -16,7 +16,12 @@ from scops.formats import load_model
 
 pytestmark = pytest.mark.slow
 TRAIN = Path(__file__).parents[2] / "train.py"
-SETTINGS = ["train.steps=120", "checkpoint.every=6", "train.dtype=float16", "train.deterministic=true"]
+SETTINGS = [
+    "train.steps=120",
+    "checkpoint.every=6",
+    "train.dtype=float16",
+    "train.deterministic=true",
+]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +31,9 @@ def launch(small_yaml, tmp_path_factory):
     @contextlib.contextmanager
     def launch(out, *, prefix=()):
         command = [*prefix, sys.executable, TRAIN, small_yaml, f"out={out}", *SETTINGS]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        with subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, env=environment
+        ) as process:
             try:
                 yield process
             finally:
@@ -49,7 +56,9 @@ def wait_for(process, condition):
 
 
 def newest(out):
-    return max((int(path.name) for path in out.glob("checkpoints/*") if path.name.isdecimal()), default=0)
+    return max(
+        (int(path.name) for path in out.glob("checkpoints/*") if path.name.isdecimal()), default=0
+    )
 
 
 def test_a_run_ends_the_same_whatever_stops_it(launch, logged, tmp_path):
@@ -82,5 +91,7 @@ def test_a_run_ends_the_same_whatever_stops_it(launch, logged, tmp_path):
     assert process.returncode == 143 and f"Stopped at step {newest(out)}, and saved" in errors
 
     assert finish(launch(out))[0] == 0
-    assert logged(out) == logged(calm) and [line["step"] for line in logged(out)] == list(range(1, 121))
+    assert logged(out) == logged(calm) and [line["step"] for line in logged(out)] == list(
+        range(1, 121)
+    )
     jax.tree.map(np.testing.assert_array_equal, load_model(out).params, load_model(calm).params)

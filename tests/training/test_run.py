@@ -43,7 +43,9 @@ def assert_same_weights(left, right):
 
 
 def largest(folder):
-    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    return max(
+        (path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size
+    )
 
 
 def flip_a_bit(path):
@@ -54,8 +56,14 @@ def flip_a_bit(path):
 
 def test_a_run_learns_and_leaves_its_record(finished, small):
     lines = [json.loads(line) for line in (finished / "metrics.jsonl").read_text().splitlines()]
-    assert [(line["step"], line["tokens"]) for line in lines] == [(step, 64 * step) for step in range(1, 13)]
-    assert all(line[key] > 0 for line in lines for key in ("grad_norm", "lr", "tokens_per_second", "peak_memory_bytes"))
+    assert [(line["step"], line["tokens"]) for line in lines] == [
+        (step, 64 * step) for step in range(1, 13)
+    ]
+    assert all(
+        line[key] > 0
+        for line in lines
+        for key in ("grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
+    )
     assert [line["step"] for line in lines if "valid_loss" in line] == [5, 10, 12]
     assert lines[0]["loss"] == pytest.approx(np.log(300), abs=0.05)
     assert lines[-1]["valid_loss"] < lines[0]["loss"] - 0.5
@@ -65,7 +73,9 @@ def test_a_run_learns_and_leaves_its_record(finished, small):
 
 def test_the_loaded_run_is_the_model_that_was_validated(run, small, logged):
     loaded, batch = load_model(run), next(job.prepare(small(run)).valid.batches(8))
-    loss = jax.jit(loaded.transformer().apply, static_argnames="method")(loaded.variables, *batch, method="loss")
+    loss = jax.jit(loaded.transformer().apply, static_argnames="method")(
+        loaded.variables, *batch, method="loss"
+    )
     assert loss / batch.mask.sum() == pytest.approx(logged(run)[-1]["valid_loss"], rel=1e-5)
 
 
@@ -78,10 +88,15 @@ def test_a_finished_run_is_left_as_it_is_until_its_steps_are_raised(run, finishe
         train(small(run, "train.steps=6"))
 
     train(small(run, "train.steps=14"))
-    assert logged(run)[:12] == logged(finished) and [line["step"] for line in logged(run)[12:]] == [13, 14]
+    assert logged(run)[:12] == logged(finished) and [line["step"] for line in logged(run)[12:]] == [
+        13,
+        14,
+    ]
 
 
-def test_a_signal_saves_and_the_run_resumes_exactly_across_an_epoch(finished, small, logged, tmp_path, monkeypatch):
+def test_a_signal_saves_and_the_run_resumes_exactly_across_an_epoch(
+    finished, small, logged, tmp_path, monkeypatch
+):
     batch, handler = job.Job.batch, signal.getsignal(signal.SIGINT)
 
     def interrupting(self, step):
@@ -92,7 +107,11 @@ def test_a_signal_saves_and_the_run_resumes_exactly_across_an_epoch(finished, sm
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
         patch.setattr(job.Job, "batch", interrupting)
         train(small(tmp_path))
-    assert stopped.value.code == 130 and saved(tmp_path) == ["3"] and signal.getsignal(signal.SIGINT) is handler
+    assert (
+        stopped.value.code == 130
+        and saved(tmp_path) == ["3"]
+        and signal.getsignal(signal.SIGINT) is handler
+    )
     assert 3 * 4 < job.prepare(small(tmp_path)).train.rows < 12 * 4
 
     train(small(tmp_path))
@@ -101,9 +120,16 @@ def test_a_signal_saves_and_the_run_resumes_exactly_across_an_epoch(finished, sm
 
 
 def test_on_a_gpu_a_deterministic_run_resumes_bit_for_bit(gpu, small, logged, tmp_path):
-    (tmp_path / "text.txt").write_text("".join(np.random.default_rng(0).choice(list("abcdefgh  "), 100_000)))
+    (tmp_path / "text.txt").write_text(
+        "".join(np.random.default_rng(0).choice(list("abcdefgh  "), 100_000))
+    )
     model = "model={vocab_size: 512, width: 256, heads: 4, kv_heads: 2, ffn_width: 512, kernels: pallas}"
-    settings = model, f"data.train={tmp_path / 'text.txt'}", "data.seq_len=1024", "train.dtype=bfloat16"
+    settings = (
+        model,
+        f"data.train={tmp_path / 'text.txt'}",
+        "data.seq_len=1024",
+        "train.dtype=bfloat16",
+    )
     settings += ("train.deterministic=true",)
     unbroken = train(small(tmp_path / "unbroken", *settings))
     resumed = Path(shutil.copytree(unbroken, tmp_path / "resumed"))
@@ -113,7 +139,9 @@ def test_on_a_gpu_a_deterministic_run_resumes_bit_for_bit(gpu, small, logged, tm
     assert_same_weights(resumed, unbroken)
 
 
-def test_a_damaged_checkpoint_is_set_aside_and_its_steps_run_again(run, finished, small, logged, caplog):
+def test_a_damaged_checkpoint_is_set_aside_and_its_steps_run_again(
+    run, finished, small, logged, caplog
+):
     flip_a_bit(largest(run / "checkpoints/12/optimizer"))
     (run / "checkpoints/16.partial").mkdir()
     with (run / "metrics.jsonl").open("a") as file:
@@ -129,7 +157,10 @@ def test_a_damaged_checkpoint_is_set_aside_and_its_steps_run_again(run, finished
 def test_any_file_truncated_flipped_or_missing_is_damage(run):
     checkpoint = checkpoints.Checkpoint(run / "checkpoints/12")
     for path, data in contents(checkpoint.path).items():
-        harms = [Path.unlink] + [flip_a_bit, lambda path: path.write_bytes(path.read_bytes()[:-1])] * bool(data)
+        harms = [Path.unlink] + [
+            flip_a_bit,
+            lambda path: path.write_bytes(path.read_bytes()[:-1]),
+        ] * bool(data)
         for harm in harms:
             harm(path)
             assert checkpoint.damage(), path
@@ -154,7 +185,11 @@ def test_inference_falls_back_from_a_damaged_checkpoint(run, caplog):
     [
         ("run.json", lambda text: text[:200], "run.json is damaged"),
         ("run.json", lambda text: text.replace('format": 1', 'format": 2'), "of format 2"),
-        ("tokenizer/tokenizer.json", lambda text: text.replace('"a"', '"c"', 1), "tokenizer is damaged"),
+        (
+            "tokenizer/tokenizer.json",
+            lambda text: text.replace('"a"', '"c"', 1),
+            "tokenizer is damaged",
+        ),
     ],
 )
 def test_a_run_whose_record_is_unusable_is_refused(run, name, change, message):
@@ -175,7 +210,9 @@ def test_a_failed_save_keeps_the_last_good_checkpoint_and_names_it(run, small, m
 
 
 def test_free_space_is_checked_before_training(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=200_000))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=200_000)
+    )
     with pytest.raises(UserError, match="needs room for 3 more checkpoint"):
         train(small(tmp_path / "new"))
     assert not (tmp_path / "new").exists()
@@ -192,7 +229,9 @@ def test_free_space_is_checked_before_training(small, tmp_path, monkeypatch):
         ("model.tokenizer={tokenizer}", "the tokenizer's fingerprint: was"),
     ],
 )
-def test_resuming_as_another_run_is_refused_with_the_difference(run, small, tmp_path, change, difference):
+def test_resuming_as_another_run_is_refused_with_the_difference(
+    run, small, tmp_path, change, difference
+):
     other = tmp_path / "other.txt"
     other.write_text("Another text altogether. " * 50)
     job.prepare(small(run, f"data.train={other}")).tokenizer.save(tmp_path / "tokenizer")
@@ -204,7 +243,9 @@ def test_resuming_as_another_run_is_refused_with_the_difference(run, small, tmp_
 
 def test_a_run_that_never_saved_may_start_again_with_other_settings(run, finished, small, logged):
     shutil.rmtree(run / "checkpoints")
-    (run / "run.json").write_text((run / "run.json").read_text().replace('"batch_size": 4', '"batch_size": 4096'))
+    (run / "run.json").write_text(
+        (run / "run.json").read_text().replace('"batch_size": 4', '"batch_size": 4096')
+    )
     assert logged(train(small(run))) == logged(finished)
 
 
@@ -223,7 +264,9 @@ def test_a_second_trainer_is_refused(run, small):
 
 
 @pytest.mark.slow
-def test_a_run_that_stays_non_finite_stops_names_the_layer_and_keeps_its_checkpoints(run, small, logged):
+def test_a_run_that_stays_non_finite_stops_names_the_layer_and_keeps_its_checkpoints(
+    run, small, logged
+):
     with pytest.raises(UserError, match=r"(?s)after 10 non-finite.* of layers_0/.*checkpoints/12"):
         train(small(run, "train.steps=100", "optimizer.lr=1e30"))
     assert saved(run) == ["12", "8"]

@@ -30,7 +30,11 @@ def launch(tmp_path_factory):
     """Starts a process for each list of arguments, and kills whatever is left of them."""
     foreign = re.compile(r"slurm_|scops_|.*_proxy$", re.IGNORECASE)
     common = {name: value for name, value in os.environ.items() if not foreign.match(name)}
-    common |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+    common |= {
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": str(ROOT),
+        "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
+    }
 
     @contextlib.contextmanager
     def launch(*commands, devices, slurm=False):
@@ -39,15 +43,24 @@ def launch(tmp_path_factory):
         with contextlib.ExitStack() as stack:
             processes = []
             for index, command in enumerate(commands):
-                own = {"JAX_NUM_CPU_DEVICES": devices, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+                own = {
+                    "JAX_NUM_CPU_DEVICES": devices,
+                    "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
+                }
                 if slurm:
-                    own |= {"SLURM_JOB_ID": 1, "SLURM_STEP_NODELIST": "127.0.0.1", "JAX_COORDINATOR_PORT": port}
+                    own |= {
+                        "SLURM_JOB_ID": 1,
+                        "SLURM_STEP_NODELIST": "127.0.0.1",
+                        "JAX_COORDINATOR_PORT": port,
+                    }
                     own |= {"SLURM_NTASKS": count, "SLURM_PROCID": index, "SLURM_LOCALID": index}
                 elif count > 1:
                     own |= {"SCOPS_COORDINATOR": f"127.0.0.1:{port}", "SCOPS_PROCESSES": count}
                     own |= {"SCOPS_PROCESS_ID": index}
                 environment = common | {name: str(value) for name, value in own.items()}
-                process = subprocess.Popen([sys.executable, *command], stderr=-1, text=True, env=environment)
+                process = subprocess.Popen(
+                    [sys.executable, *command], stderr=-1, text=True, env=environment
+                )
                 processes.append(stack.enter_context(process))
                 stack.callback(process.kill)
             yield processes
@@ -58,7 +71,9 @@ def launch(tmp_path_factory):
 def finish(processes, status=0):
     """The first one's messages."""
     errors = [process.communicate(timeout=600)[1] for process in processes]
-    assert [process.returncode for process in processes] == [status] * len(processes), "\n".join(errors)
+    assert [process.returncode for process in processes] == [status] * len(processes), "\n".join(
+        errors
+    )
     return errors[0]
 
 
@@ -66,7 +81,9 @@ def finish(processes, status=0):
 def train_on(launch, small_yaml):
     def train_on(runs, *, devices, processes=1):
         """`runs` has the settings for each folder. Gives what on_devices.py saw of each."""
-        listed = json.dumps([[str(small_yaml), str(out), *settings] for out, settings in runs.items()])
+        listed = json.dumps(
+            [[str(small_yaml), str(out), *settings] for out, settings in runs.items()]
+        )
         with launch(*[[ON_DEVICES, listed]] * processes, devices=devices) as started:
             finish(started)
         return [json.loads((out / "seen.json").read_text()) for out in runs]
@@ -79,7 +96,9 @@ def close_to(lines, tolerance=1e-4):
 
 
 def newest(out):
-    return max((int(path.name) for path in out.glob("checkpoints/*") if path.name.isdecimal()), default=0)
+    return max(
+        (int(path.name) for path in out.glob("checkpoints/*") if path.name.isdecimal()), default=0
+    )
 
 
 def wait_for(processes, condition):
@@ -91,15 +110,28 @@ def wait_for(processes, condition):
 def test_1_4_and_8_devices_train_alike_and_resume_on_fewer(train_on, small, logged, tmp_path):
     meshes = {"1": (1, 1), "4": (1, 4), "8": (8, 1), "2x4": (2, 4)}
     settings = EIGHT_ROWS, "checkpoint.keep=3", "model.tied_embeddings=false", "data.seq_len=13"
-    runs = {tmp_path / name: [*settings, f"mesh={{data: {d}, fsdp: {f}}}"] for name, (d, f) in meshes.items()}
-    runs[tmp_path / "parts"] = [*settings, "mesh={data: 2, fsdp: 2}", "train.accumulation=2", "train.remat=full"]
+    runs = {
+        tmp_path / name: [*settings, f"mesh={{data: {d}, fsdp: {f}}}"]
+        for name, (d, f) in meshes.items()
+    }
+    runs[tmp_path / "parts"] = [
+        *settings,
+        "mesh={data: 2, fsdp: 2}",
+        "train.accumulation=2",
+        "train.remat=full",
+    ]
     seen, expected = train_on(runs, devices=8), logged(tmp_path / "1")
     for out, each, fsdp in zip(runs, seen, [1, 4, 1, 4, 2], strict=True):
         assert logged(out) == close_to(expected) and len(expected) == 12
         assert each["share"] == pytest.approx(1 / fsdp, abs=0.01) and each["observed_on"] == 1
         # Of what XLA compiled, no collective has an axis of the rows' length.
-        moved = re.findall(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all|collective-p)", each["program"])
-        assert bool(moved) == (out.name != "1") and not re.search(r"[\[,](13|26|52|104)[,\]]", "".join(moved))
+        moved = re.findall(
+            r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all|collective-p)",
+            each["program"],
+        )
+        assert bool(moved) == (out.name != "1") and not re.search(
+            r"[\[,](13|26|52|104)[,\]]", "".join(moved)
+        )
 
     two, one = (shutil.copytree(tmp_path / "4", tmp_path / name) for name in ("on two", "on one"))
     for out in two, one:
@@ -109,40 +141,68 @@ def test_1_4_and_8_devices_train_alike_and_resume_on_fewer(train_on, small, logg
     train(small(one, *settings, "mesh.data=1", "train.dtype=float32"))
     for out in two, one:
         assert logged(out)[:4] == logged(tmp_path / "4")[:4] and logged(out) == close_to(expected)
-    close = jax.tree.map(lambda a, b: np.allclose(a, b, atol=1e-3), load_model(two).params, load_model(one).params)
+    close = jax.tree.map(
+        lambda a, b: np.allclose(a, b, atol=1e-3), load_model(two).params, load_model(one).params
+    )
     assert jax.tree.all(close)
 
 
 def test_every_kind_of_training_is_the_same_in_two_processes(train_on, shared, logged, tmp_path):
     rows = [{"question": f"{n} + {n}?" * (n % 3 + 1), "answer": str(2 * n)} for n in range(40)]
     (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    unset = ", ".join(f"{name}: null" for name in ("vocab_size", "width", "layers", "heads", "ffn_width"))
-    chat = f"model={{{unset}}}", f"data.train={tmp_path / 'sums.jsonl'}", "data.seq_len=128", "train.steps=3"
-    dense, packed = (f"model.source={shared / 'models' / name}" for name in ("qwen2", "qwen2-Q5_K_M.gguf"))
+    unset = ", ".join(
+        f"{name}: null" for name in ("vocab_size", "width", "layers", "heads", "ffn_width")
+    )
+    chat = (
+        f"model={{{unset}}}",
+        f"data.train={tmp_path / 'sums.jsonl'}",
+        "data.seq_len=128",
+        "train.steps=3",
+    )
+    dense, packed = (
+        f"model.source={shared / 'models' / name}" for name in ("qwen2", "qwen2-Q5_K_M.gguf")
+    )
     kinds = {
         "qlora": [*chat, packed, "lora={rank: 2}"],
         "quantized on load": [*chat, dense, "lora={rank: 2}", "model.quantize=q8_0"],
         "lora": [*chat, dense, "lora={rank: 2}"],
         "full": [*chat, packed, "optimizer.lr=1e-4"],
-        "from a run": [*chat, f"model.source={tmp_path / 'full alone'}", "optimizer={name: muon, lr: 1e-4}"],
+        "from a run": [
+            *chat,
+            f"model.source={tmp_path / 'full alone'}",
+            "optimizer={name: muon, lr: 1e-4}",
+        ],
         "float16": ["train.dtype=float16", "train.steps=3"],
         "diverging": ["optimizer.lr=1e30", "train.steps=4", "train.valid_batches=0"],
     }
-    alone = train_on({tmp_path / f"{name} alone": settings for name, settings in kinds.items()}, devices=1)
+    alone = train_on(
+        {tmp_path / f"{name} alone": settings for name, settings in kinds.items()}, devices=1
+    )
     runs = {tmp_path / name: [*settings, "mesh.fsdp=4"] for name, settings in kinds.items()}
     for out, each, single in zip(runs, train_on(runs, devices=2, processes=2), alone, strict=True):
         assert each["share"] < 0.28 and each["rows"] == 2, out.name
         if out.name == "diverging":
-            assert "non-finite" in single["error"] and each["error"] == single["error"].replace(" alone", "")
+            assert "non-finite" in single["error"] and each["error"] == single["error"].replace(
+                " alone", ""
+            )
         else:
             assert "error" not in each and len(logged(out)) == 3
             tolerance = 2e-3 if out.name == "float16" else 1e-4
-            assert logged(out) == close_to(logged(tmp_path / f"{out.name} alone"), tolerance), out.name
+            assert logged(out) == close_to(logged(tmp_path / f"{out.name} alone"), tolerance), (
+                out.name
+            )
 
 
 def test_two_processes_save_lose_one_and_resume(launch, small_yaml, logged, tmp_path):
     def pair(out, *, second=(), **options):
-        command = [TRAIN, small_yaml, f"out={out}", "train.steps=90", "checkpoint.every=10", "mesh.fsdp=2"]
+        command = [
+            TRAIN,
+            small_yaml,
+            f"out={out}",
+            "train.steps=90",
+            "checkpoint.every=10",
+            "mesh.fsdp=2",
+        ]
         return launch(command, [*command, *second], devices=2, **options)
 
     calm, out = tmp_path / "calm", tmp_path / "stormy"
@@ -163,9 +223,14 @@ def test_two_processes_save_lose_one_and_resume(launch, small_yaml, logged, tmp_
         wait_for(processes, lambda: newest(out) > before)
         processes[1].send_signal(signal.SIGTERM)  # One hears it, and both stop.
         errors = finish(processes, status=143)
-    assert f"Resuming from step {before}" in errors and f"Stopped at step {newest(out)}, and saved" in errors
+    assert (
+        f"Resuming from step {before}" in errors
+        and f"Stopped at step {newest(out)}, and saved" in errors
+    )
 
     with pair(out) as processes:
         finish(processes)
-    assert logged(out) == logged(calm) and [line["step"] for line in logged(out)] == list(range(1, 91))
+    assert logged(out) == logged(calm) and [line["step"] for line in logged(out)] == list(
+        range(1, 91)
+    )
     jax.tree.map(np.testing.assert_array_equal, load_model(out).params, load_model(calm).params)

@@ -13,15 +13,21 @@ from scops.training.step import FIRST_LOSS_SCALE, GROWTH_INTERVAL, MAX_LOSS_SCAL
 
 def step_for(model):
     settings = OptimizerConfig(lr=1e-4, warmup_steps=0)
-    return Step(model, make_optimizer(settings, schedule := learning_rate(settings, 10)), schedule, 1.0)
+    return Step(
+        model, make_optimizer(settings, schedule := learning_rate(settings, 10)), schedule, 1.0
+    )
 
 
 def distance(left, right):
-    left, right = (np.concat([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (left, right))
+    left, right = (
+        np.concat([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (left, right)
+    )
     return np.linalg.norm(left - right) / np.linalg.norm(right)
 
 
-def test_accumulation_keeps_the_gradient_of_rows_with_1_and_100_targets(quick_jit, random_model, random_batch):
+def test_accumulation_keeps_the_gradient_of_rows_with_1_and_100_targets(
+    quick_jit, random_model, random_batch
+):
     (model, weights), batch = random_model(layers=1), random_batch(0, length=100)
     batch = batch._replace(mask=np.arange(100) < np.array([1, 100, 0, 100])[:, None])
     loss, grads = quick_jit(step_for(model).gradients)(weights, {}, batch)
@@ -49,16 +55,23 @@ def test_a_batch_with_no_target_is_not_nan(steps, random_batch):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 3e-2), ("float16", 4e-3)])
-def test_16_bit_steps_follow_float32_and_move_float32_masters(steps, random_batch, dtype, tolerance):
+def test_16_bit_steps_follow_float32_and_move_float32_masters(
+    steps, random_batch, dtype, tolerance
+):
     (run, state), (exact_run, _) = steps[dtype], steps["float32"]
-    (after, metrics), (exact, expected) = run(state, {}, random_batch(0)), exact_run(state, {}, random_batch(0))
+    (after, metrics), (exact, expected) = (
+        run(state, {}, random_batch(0)),
+        exact_run(state, {}, random_batch(0)),
+    )
 
     assert metrics.loss == pytest.approx(float(expected.loss), rel=tolerance)
     assert metrics.grad_norm == pytest.approx(float(expected.grad_norm), rel=tolerance)
     assert distance(after.moments[0].mu, exact.moments[0].mu) < tolerance
     gain, old_gain = (each.weights["params"]["norm"]["weight"] for each in (after, state))
     assert gain.dtype == jnp.float32
-    np.testing.assert_allclose(abs(gain - old_gain), 1e-4, rtol=0.02)  # bfloat16 would round this away
+    np.testing.assert_allclose(
+        abs(gain - old_gain), 1e-4, rtol=0.02
+    )  # bfloat16 would round this away
 
 
 def test_a_non_finite_step_changes_neither_weights_nor_optimizer(steps, random_batch):
@@ -74,7 +87,10 @@ def test_a_non_finite_step_changes_neither_weights_nor_optimizer(steps, random_b
 
 def test_float16_halves_its_scale_until_the_gradient_fits(steps, random_batch):
     run, state = steps["float16"]
-    state, scales = state._replace(health=state.health._replace(loss_scale=jnp.float32(MAX_LOSS_SCALE))), []
+    state, scales = (
+        state._replace(health=state.health._replace(loss_scale=jnp.float32(MAX_LOSS_SCALE))),
+        [],
+    )
     while state.health.updates == 0:
         state, metrics = run(state, {}, random_batch(0))
         scales.append(float(metrics.loss_scale))
@@ -88,14 +104,18 @@ def test_float16_halves_its_scale_until_the_gradient_fits(steps, random_batch):
 
 def test_the_loss_scale_grows_after_a_calm_and_overflow_at_its_floor_is_a_failure():
     calm = (
-        Health.initial()._replace(since_rescale=jnp.int32(GROWTH_INTERVAL - 2)).after(1.0, jnp.bool(True), scaled=True)
+        Health.initial()
+        ._replace(since_rescale=jnp.int32(GROWTH_INTERVAL - 2))
+        .after(1.0, jnp.bool(True), scaled=True)
     )
     assert calm.loss_scale == FIRST_LOSS_SCALE
     grown = calm.after(1.0, jnp.bool(True), scaled=True)
     assert (grown.loss_scale, grown.since_rescale) == (2 * FIRST_LOSS_SCALE, 0)
     floor = calm._replace(loss_scale=jnp.float32(1)).after(1.0, jnp.bool(False), scaled=True)
     assert (floor.loss_scale, floor.failures) == (1, 1)
-    assert calm.after(jnp.inf, jnp.bool(False), scaled=True).failures == 1  # No scale cures the forward pass.
+    assert (
+        calm.after(jnp.inf, jnp.bool(False), scaled=True).failures == 1
+    )  # No scale cures the forward pass.
 
 
 def test_float32_is_never_tf32(steps, random_batch):
@@ -107,16 +127,27 @@ def test_float32_is_never_tf32(steps, random_batch):
 
 def test_the_step_adds_no_loop_and_no_branch_to_the_loss(random_model, random_batch, monkeypatch):
     model, weights = random_model(layers=1)
-    monkeypatch.setattr(Step, "summed_loss", lambda _, weights, *rest: sum(map(jnp.sum, jax.tree.leaves(weights))))
+    monkeypatch.setattr(
+        Step, "summed_loss", lambda _, weights, *rest: sum(map(jnp.sum, jax.tree.leaves(weights)))
+    )
     step = step_for(model)
-    program = jax.jit(step.__call__).lower(step.initial_state(weights), {}, random_batch(0)).as_text()
-    assert "stablehlo.select" in program and "stablehlo.case" not in program and "stablehlo.while" not in program
+    program = (
+        jax.jit(step.__call__).lower(step.initial_state(weights), {}, random_batch(0)).as_text()
+    )
+    assert (
+        "stablehlo.select" in program
+        and "stablehlo.case" not in program
+        and "stablehlo.while" not in program
+    )
 
 
 @pytest.mark.parametrize(
     ("settings", "rates"),
     [
-        ({"schedule": "linear", "warmup_steps": 2, "final_lr_fraction": 0}, [0.5, 1, 0.75, 0.5, 0.25, 0]),
+        (
+            {"schedule": "linear", "warmup_steps": 2, "final_lr_fraction": 0},
+            [0.5, 1, 0.75, 0.5, 0.25, 0],
+        ),
         ({"schedule": "cosine", "warmup_steps": 0, "final_lr_fraction": 0.2}, [1, 0.8, 0.4, 0.2]),
         ({"warmup_steps": 0, "final_lr_fraction": 1}, [1, 1, 1]),
         ({"warmup_steps": 4}, [0.25, 0.5]),
@@ -131,7 +162,10 @@ def test_schedules(settings, rates):
 def test_the_first_non_finite_layer_is_named(random_model, random_batch):
     model, weights = random_model(remat="full")
     weights["params"]["layers_1"]["mlp"]["up_proj"]["weight"][3, 5] = np.inf
-    assert first_non_finite(step_for(model), weights, {}, random_batch(0)) == "the output of layers_1/mlp/up_proj"
+    assert (
+        first_non_finite(step_for(model), weights, {}, random_batch(0))
+        == "the output of layers_1/mlp/up_proj"
+    )
 
 
 @pytest.mark.slow
@@ -140,4 +174,7 @@ def test_a_gradient_that_overflows_after_a_finite_forward_pass_is_named(random_m
     mlp = weights["params"]["layers_0"]["mlp"]
     mlp["up_proj"]["weight"] *= 1e-30
     mlp["down_proj"]["weight"] *= 1e30
-    assert first_non_finite(step_for(model), weights, {}, random_batch(0)) == "the gradient of layers_0/mlp/up_proj"
+    assert (
+        first_non_finite(step_for(model), weights, {}, random_batch(0))
+        == "the gradient of layers_0/mlp/up_proj"
+    )

@@ -15,7 +15,12 @@ from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
 
 logger = logging.getLogger(__name__)
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # ours to GGUF's
+ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+}  # ours to GGUF's
 SIZES = {
     "max_length": "context_length",
     "width": "embedding_length",
@@ -31,13 +36,17 @@ def config_from_gguf(file: GGUFFile) -> ModelConfig:
     """Raises ValueError for anything that the transformer would compute differently."""
     architecture = Fields(file.metadata).get("general.architecture", str)
     if architecture not in ARCHITECTURES.values():
-        raise ValueError(f"the architecture {architecture!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+        raise ValueError(
+            f"the architecture {architecture!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
+        )
     fields = Fields(file.metadata, f"{architecture}.")
     sizes: dict[str, Any] = {ours: fields.size(theirs) for ours, theirs in SIZES.items()}
     head_dim = fields.size(HEAD_DIM_KEYS[0], sizes["width"] // sizes["heads"])
     for key in HEAD_DIM_KEYS:
         if fields.size(key, head_dim) != head_dim:
-            raise ValueError(f"{architecture}.{key} differs from the head size, {head_dim}, which is not supported")
+            raise ValueError(
+                f"{architecture}.{key} differs from the head size, {head_dim}, which is not supported"
+            )
     if fields.get("expert_count", int, 0):
         raise ValueError("a mixture of experts is not supported")
     if 0 < (window := fields.get("attention.sliding_window", int, 0)) < sizes["max_length"]:
@@ -59,7 +68,9 @@ def config_from_gguf(file: GGUFFile) -> ModelConfig:
     if ROPE_FREQS not in file.tensors:
         return config
     if config.rope_scaling or file.tensors[ROPE_FREQS].shape != (head_dim // 2,):
-        raise ValueError(f"{ROPE_FREQS} should hold {head_dim // 2} values, and be the only RoPE scaling")
+        raise ValueError(
+            f"{ROPE_FREQS} should hold {head_dim // 2} values, and be the only RoPE scaling"
+        )
     return _with_divisors(config, file.tensors[ROPE_FREQS].dense())
 
 
@@ -75,7 +86,9 @@ def config_to_gguf(config: ModelConfig) -> dict[str, int | float | str]:
         "rope.freq_base": float(config.rope_theta),
         **{f"rope.scaling.{key}": value for key, value in _write_scaling(config).items()},
     }
-    return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in values.items()}
+    return {"general.architecture": architecture} | {
+        f"{architecture}.{key}": value for key, value in values.items()
+    }
 
 
 def rope_freqs(config: ModelConfig) -> np.ndarray | None:
@@ -89,7 +102,9 @@ def _read_scaling(fields: Fields, max_length: int) -> RopeScaling | None:
     kind = fields.get("rope.scaling.type", str, "linear")
     if kind not in ("none", "linear", "yarn"):
         raise ValueError(f"RoPE scaling {kind!r} is not supported; these are: linear, yarn")
-    factor = fields.get("rope.scaling.factor", float, fields.get("rope.scale_linear", float, 0.0)) or 1.0
+    factor = (
+        fields.get("rope.scaling.factor", float, fields.get("rope.scale_linear", float, 0.0)) or 1.0
+    )
     boost = fields.get("rope.scaling.attn_factor", float, 1.0)
     if kind != "yarn":
         if boost != 1:
@@ -112,16 +127,26 @@ def _write_scaling(config: ModelConfig) -> dict[str, int | float | str]:
         return {}
     if scaling.type not in ("linear", "yarn"):
         if ARCHITECTURES[config.architecture] != "llama":
-            raise ValueError(f"llama.cpp has no {scaling.type} RoPE scaling for {config.architecture}")
+            raise ValueError(
+                f"llama.cpp has no {scaling.type} RoPE scaling for {config.architecture}"
+            )
         return {}
     values: dict[str, int | float | str] = {"type": scaling.type, "factor": float(scaling.factor)}
     if scaling.type == "yarn":
         values["original_context_length"] = scaling.original_length
         if scaling.attention_factor:
             values["attn_factor"] = scaling.attention_factor / _yarn_amplitude(scaling.factor)
-        if (betas := (scaling.beta_fast, scaling.beta_slow)) != (RopeScaling.beta_fast, RopeScaling.beta_slow):
-            logger.warning("Run llama.cpp with --yarn-beta-fast %g --yarn-beta-slow %g for this model.", *betas)
-            values |= {"yarn_beta_fast": float(scaling.beta_fast), "yarn_beta_slow": float(scaling.beta_slow)}
+        if (betas := (scaling.beta_fast, scaling.beta_slow)) != (
+            RopeScaling.beta_fast,
+            RopeScaling.beta_slow,
+        ):
+            logger.warning(
+                "Run llama.cpp with --yarn-beta-fast %g --yarn-beta-slow %g for this model.", *betas
+            )
+            values |= {
+                "yarn_beta_fast": float(scaling.beta_fast),
+                "yarn_beta_slow": float(scaling.beta_slow),
+            }
     return values
 
 
@@ -135,7 +160,11 @@ def _with_divisors(config: ModelConfig, divisors: np.ndarray) -> ModelConfig:
     if not np.all((divisors > 0) & np.isfinite(divisors)):
         raise ValueError(f"{ROPE_FREQS} should hold positive numbers")
     for original_length in (2**power for power in range(4, 21)):
-        guess = dataclasses.replace(config, rope_scaling=RopeScaling("llama3", float(divisors.max()), original_length))
+        guess = dataclasses.replace(
+            config, rope_scaling=RopeScaling("llama3", float(divisors.max()), original_length)
+        )
         if np.allclose(frequency_divisors(guess), divisors, rtol=1e-5, atol=0):
             return guess
-    return dataclasses.replace(config, rope_scaling=RopeScaling("divisors", divisors=tuple(divisors.tolist())))
+    return dataclasses.replace(
+        config, rope_scaling=RopeScaling("divisors", divisors=tuple(divisors.tolist()))
+    )

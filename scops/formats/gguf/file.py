@@ -50,7 +50,9 @@ def sibling_shards(name: str) -> list[str]:
     """The names of all the shards, given that of any one. A name of another form stands alone."""
     if not (match := SHARD_NAME.fullmatch(name)):
         return [name]
-    return [f"{match[1]}-{number:05}{name[match.end(2) :]}" for number in range(1, int(match[3]) + 1)]
+    return [
+        f"{match[1]}-{number:05}{name[match.end(2) :]}" for number in range(1, int(match[3]) + 1)
+    ]
 
 
 def read_gguf(path: Path) -> GGUFFile:
@@ -61,7 +63,9 @@ def read_gguf(path: Path) -> GGUFFile:
         return given
     names = sibling_shards(path.name)
     if len(names) != count:
-        raise UserError(f"{path} is one of {count} shards, which must be named like model-00001-of-{count:05}.gguf")
+        raise UserError(
+            f"{path} is one of {count} shards, which must be named like model-00001-of-{count:05}.gguf"
+        )
 
     shards = []
     for number, shard_path in enumerate(map(path.with_name, names)):
@@ -89,12 +93,18 @@ def parse(content: np.ndarray) -> tuple[dict[str, Any], dict[str, StoredTensor]]
     if header.take(4) != MAGIC:
         raise ValueError("not a GGUF file")
     if (version := header.scalar("<I")) not in (2, 3):
-        raise ValueError(f"only little-endian GGUF versions 2 and 3 are supported, and this says {version}")
+        raise ValueError(
+            f"only little-endian GGUF versions 2 and 3 are supported, and this says {version}"
+        )
     tensor_count, key_count = header.scalar("<Q"), header.scalar("<Q")
     if max(tensor_count, key_count) > MAX_ENTRIES:
-        raise ValueError(f"damaged: it claims {tensor_count} tensors and {key_count} keys; the limit is {MAX_ENTRIES}")
+        raise ValueError(
+            f"damaged: it claims {tensor_count} tensors and {key_count} keys; the limit is {MAX_ENTRIES}"
+        )
     metadata = _unique("key", [(header.string(), header.value()) for _ in range(key_count)])
-    entries = _unique("tensor", [(header.string(), header.tensor_entry()) for _ in range(tensor_count)])
+    entries = _unique(
+        "tensor", [(header.string(), header.tensor_entry()) for _ in range(tensor_count)]
+    )
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
@@ -121,10 +131,14 @@ def _view(data: np.ndarray, name: str, type_id: int, shape: Shape) -> StoredTens
     kind = GGMLQuantizationType(type_id)
     block_values, block_bytes = GGML_QUANT_SIZES[kind]
     if 0 in shape or shape[-1] % block_values:
-        raise ValueError(f"damaged: the tensor {name} of shape {shape} is not made of whole {kind.name} blocks")
+        raise ValueError(
+            f"damaged: the tensor {name} of shape {shape} is not made of whole {kind.name} blocks"
+        )
     size = math.prod(shape) // block_values * block_bytes
     if size > len(data):
-        raise ValueError(f"truncated: the tensor {name} needs {size:,} bytes, and {len(data):,} are left")
+        raise ValueError(
+            f"truncated: the tensor {name} needs {size:,} bytes, and {len(data):,} are left"
+        )
     return StoredTensor(data[:size].reshape(*shape[:-1], -1), kind.name, shape)
 
 
@@ -139,8 +153,14 @@ class _Header:
     def take(self, size: int) -> memoryview:
         start, self.position = self.position, self.position + size
         if self.position > len(self.bytes):
-            bound = "the file's end" if len(self.bytes) < MAX_HEADER_BYTES else f"{MAX_HEADER_BYTES >> 20} MiB"
-            raise ValueError(f"truncated or damaged: at byte {start:,} its header runs past {bound}")
+            bound = (
+                "the file's end"
+                if len(self.bytes) < MAX_HEADER_BYTES
+                else f"{MAX_HEADER_BYTES >> 20} MiB"
+            )
+            raise ValueError(
+                f"truncated or damaged: at byte {start:,} its header runs past {bound}"
+            )
         return self.bytes[start : self.position]
 
     def scalar(self, code: str) -> Any:
@@ -153,7 +173,9 @@ class _Header:
         kind = self.scalar("<I")
         if kind == GGUFValueType.STRING:
             return self.string()
-        if kind == GGUFValueType.FLOAT32:  # The shortest decimal that it stands for: 1e-6, not 9.99999997e-7.
+        if (
+            kind == GGUFValueType.FLOAT32
+        ):  # The shortest decimal that it stands for: 1e-6, not 9.99999997e-7.
             return float(str(np.float32(self.scalar("<f"))))
         if kind != GGUFValueType.ARRAY:
             return self.scalar(self._code(kind))
@@ -163,7 +185,9 @@ class _Header:
             return np.frombuffer(self.take(count * dtype.itemsize), dtype)
         self.strings_left -= count
         if self.strings_left < 0:
-            raise ValueError(f"damaged: it claims an array of {count} strings; the limit is {MAX_STRINGS} in all")
+            raise ValueError(
+                f"damaged: it claims an array of {count} strings; the limit is {MAX_STRINGS} in all"
+            )
         return [self.string() for _ in range(count)]
 
     def tensor_entry(self) -> tuple[int, int, Shape]:
@@ -175,5 +199,7 @@ class _Header:
 
     def _code(self, kind: int) -> str:
         if kind not in SCALAR_CODES:  # llama.cpp reads no array of arrays either.
-            raise ValueError(f"damaged: before byte {self.position:,} it has a value of the unknown type {kind}")
+            raise ValueError(
+                f"damaged: before byte {self.position:,} it has a value of the unknown type {kind}"
+            )
         return SCALAR_CODES[GGUFValueType(kind)]

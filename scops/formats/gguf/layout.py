@@ -31,16 +31,24 @@ def gguf_name(path: ParamPath) -> str:
     return f"{path[0].replace('layers_', 'blk.')}.{name}" if len(path) > 2 else name
 
 
-def rows_to_gguf[Rows: (np.ndarray, jax.Array)](rows: Rows, path: ParamPath, config: ModelConfig) -> Rows:
+def rows_to_gguf[Rows: (np.ndarray, jax.Array)](
+    rows: Rows, path: ParamPath, config: ModelConfig
+) -> Rows:
     """llama.cpp's Llama turns neighbouring values of a head, where the model pairs its two halves.
 
     Only whole rows move, so this serves for a dense matrix, for packed blocks and for an adapter's B.
     """
-    return _transpose_heads(rows, (2, config.head_dim // 2)) if _is_interleaved(path, config) else rows
+    return (
+        _transpose_heads(rows, (2, config.head_dim // 2)) if _is_interleaved(path, config) else rows
+    )
 
 
-def rows_from_gguf[Rows: (np.ndarray, jax.Array)](rows: Rows, path: ParamPath, config: ModelConfig) -> Rows:
-    return _transpose_heads(rows, (config.head_dim // 2, 2)) if _is_interleaved(path, config) else rows
+def rows_from_gguf[Rows: (np.ndarray, jax.Array)](
+    rows: Rows, path: ParamPath, config: ModelConfig
+) -> Rows:
+    return (
+        _transpose_heads(rows, (config.head_dim // 2, 2)) if _is_interleaved(path, config) else rows
+    )
 
 
 def _is_interleaved(path: ParamPath, config: ModelConfig) -> bool:

@@ -13,7 +13,9 @@ from scops.text import Tokenizer
 
 def open_gguf_model(file: GGUFFile) -> StoredModel:
     if str(file.metadata.get("general.type")) == "adapter":
-        raise UserError(f"{file.path} is an adapter: name its base as the model, and pass this as --adapter")
+        raise UserError(
+            f"{file.path} is an adapter: name its base as the model, and pass this as --adapter"
+        )
     try:
         config = config_from_gguf(file)
     except ValueError as error:

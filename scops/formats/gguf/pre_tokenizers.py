@@ -8,9 +8,13 @@ from tokenizers import pre_tokenizers
 
 
 class PreTokenizer(NamedTuple):
-    digits: int | None = None  # how many make a word under Llama 3's pattern; None is GPT-2's pattern
+    digits: int | None = (
+        None  # how many make a word under Llama 3's pattern; None is GPT-2's pattern
+    )
     digits_first: bool = False  # Split off each digit before the pattern applies.
-    ignore_merges: bool = False  # A word that is in the vocabulary is one token, whatever the merges say.
+    ignore_merges: bool = (
+        False  # A word that is in the vocabulary is one token, whatever the merges say.
+    )
     adds_bos: bool = False  # for a file that does not say
 
     @property
@@ -45,9 +49,13 @@ def pre_tokenizer_name(backend: tokenizers.Tokenizer) -> str | None:
     if backend.pre_tokenizer is None:
         return None
     steps = _steps(backend.pre_tokenizer)
-    return next((name for name, known in PRE_TOKENIZERS.items() if _steps(known.build()) == steps), None)
+    return next(
+        (name for name, known in PRE_TOKENIZERS.items() if _steps(known.build()) == steps), None
+    )
 
 
 def _steps(pre_tokenizer: pre_tokenizers.PreTokenizer) -> list[dict[str, object]]:
     state = json.loads(pre_tokenizer.__getstate__())
-    return [step | {"trim_offsets": None} for step in state.get("pretokenizers", [state])]  # Offsets change no id.
+    return [
+        step | {"trim_offsets": None} for step in state.get("pretokenizers", [state])
+    ]  # Offsets change no id.

@@ -28,7 +28,9 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
     if kind in ("none", "no_vocab"):
         return None
     if kind not in ("gpt2", "llama"):
-        raise ValueError(f"the tokenizer {kind!r} is not supported; byte-level BPE and SentencePiece are")
+        raise ValueError(
+            f"the tokenizer {kind!r} is not supported; byte-level BPE and SentencePiece are"
+        )
     vocabulary = _Vocabulary(fields)
     if kind == "llama":
         backend, adds_bos = _sentencepiece(fields, vocabulary), True
@@ -38,8 +40,15 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
         bos_id, eos_id = vocabulary.named("bos"), vocabulary.named("eos")
 
     control = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    backend.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in control])
-    backend.add_tokens([AddedToken(token, normalized=False) for token in vocabulary.of_type(TokenType.USER_DEFINED)])
+    backend.add_special_tokens(
+        [AddedToken(token, normalized=False, special=True) for token in control]
+    )
+    backend.add_tokens(
+        [
+            AddedToken(token, normalized=False)
+            for token in vocabulary.of_type(TokenType.USER_DEFINED)
+        ]
+    )
     backend.post_processor = _wrapper(
         vocabulary,
         bos_id if fields.get("add_bos_token", bool, adds_bos) else None,
@@ -66,7 +75,9 @@ class _Vocabulary:
     def column(self, key: str, default: int) -> np.ndarray:
         values = self.fields.get(key, np.ndarray, np.full(len(self.tokens), default))
         if len(values) != len(self.tokens):
-            raise ValueError(f"{self.fields.prefix}{key} has {len(values)} values for {len(self.tokens)} tokens")
+            raise ValueError(
+                f"{self.fields.prefix}{key} has {len(values)} values for {len(self.tokens)} tokens"
+            )
         return values
 
     def of_type(self, *types: TokenType) -> list[str]:
@@ -76,7 +87,9 @@ class _Vocabulary:
         return self._checked(f"{name}_token_id", self.fields.get(f"{name}_token_id", int, default))
 
     def stop_ids(self) -> tuple[int, ...]:
-        listed = self.fields.get("eos_token_ids", np.ndarray, np.empty(0))[: len(self.tokens)]  # Ollama's key
+        listed = self.fields.get("eos_token_ids", np.ndarray, np.empty(0))[
+            : len(self.tokens)
+        ]  # Ollama's key
         stops = [self._checked("eos_token_ids", token) for token in listed.tolist()]
         stops += [self.named("eot"), self.named("eom"), *map(self.ids.get, STOP_NAMES)]
         return tuple(token for token in stops if token is not None)
@@ -85,7 +98,11 @@ class _Vocabulary:
         """Only a special token: transformers would make any other special, and then split text differently."""
         token = self.fields.values.get(f"{self.fields.prefix}padding_token_id")
         is_token = type(token) is int and 0 <= token < len(self.tokens)
-        return token if is_token and self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN) else None
+        return (
+            token
+            if is_token and self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
+            else None
+        )
 
     def _checked(self, key: str, token: int | None) -> int | None:
         if token is None or token in NO_TOKEN:
@@ -99,12 +116,22 @@ def _byte_level(fields: Fields, vocabulary: _Vocabulary) -> tuple[tokenizers.Tok
     """The tokenizer, and whether its kind adds a BOS."""
     name = fields.get("pre", str, "default")
     if (pre := PRE_TOKENIZERS.get(ALIASES.get(name, name))) is None:
-        raise ValueError(f"the pre-tokenizer {name!r} is not supported; these are: {', '.join(PRE_TOKENIZERS)}")
+        raise ValueError(
+            f"the pre-tokenizer {name!r} is not supported; these are: {', '.join(PRE_TOKENIZERS)}"
+        )
     merges = [merge.partition(" ")[::2] for merge in fields.get("merges", list)]
     for left, right in merges:
-        if left + right not in vocabulary.ids or left not in vocabulary.ids or right not in vocabulary.ids:
-            raise ValueError(f"the merge of {left!r:.60} and {right!r:.60} is not in its vocabulary")
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre.ignore_merges))
+        if (
+            left + right not in vocabulary.ids
+            or left not in vocabulary.ids
+            or right not in vocabulary.ids
+        ):
+            raise ValueError(
+                f"the merge of {left!r:.60} and {right!r:.60} is not in its vocabulary"
+            )
+    backend = tokenizers.Tokenizer(
+        models.BPE(vocabulary.ids, merges, ignore_merges=pre.ignore_merges)
+    )
     backend.pre_tokenizer = pre.build()
     backend.decoder = decoders.ByteLevel()
     return backend, pre.adds_bos
@@ -135,10 +162,14 @@ def _sentencepiece(fields: Fields, vocabulary: _Vocabulary) -> tokenizers.Tokeni
     return backend
 
 
-def _wrapper(vocabulary: _Vocabulary, first: int | None, last: int | None) -> processors.TemplateProcessing:
+def _wrapper(
+    vocabulary: _Vocabulary, first: int | None, last: int | None
+) -> processors.TemplateProcessing:
     """Adds tokens around a text. They go by names of ours, since the template's syntax cannot spell every token."""
     ends = {name: token for name, token in (("bos", first), ("eos", last)) if token is not None}
     return processors.TemplateProcessing(
         single=[name for name in ("bos", "$A", "eos") if name in ends or name == "$A"],
-        special_tokens=[{"id": name, "ids": [i], "tokens": [vocabulary.tokens[i]]} for name, i in ends.items()],
+        special_tokens=[
+            {"id": name, "ids": [i], "tokens": [vocabulary.tokens[i]]} for name, i in ends.items()
+        ],
     )

@@ -27,7 +27,9 @@ def config_from_hf(content: dict[str, Any]) -> ModelConfig:
     fields = Fields(content)
     architecture = fields.get("model_type", str)
     if architecture not in ARCHITECTURES:
-        raise ValueError(f"the architecture {architecture!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+        raise ValueError(
+            f"the architecture {architecture!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
+        )
     sizes: dict[str, Any] = {ours: fields.size(theirs) for ours, theirs in SIZES.items()}
     max_length = fields.size("max_position_embeddings", 2048)
     rope = _rope_fields(fields)
@@ -35,7 +37,9 @@ def config_from_hf(content: dict[str, Any]) -> ModelConfig:
     return ModelConfig(
         **sizes,
         kv_heads=fields.size("num_key_value_heads", sizes["heads"]),
-        head_dim=fields.size("head_dim", 128 if architecture == "qwen3" else sizes["width"] // sizes["heads"]),
+        head_dim=fields.size(
+            "head_dim", 128 if architecture == "qwen3" else sizes["width"] // sizes["heads"]
+        ),
         max_length=max_length,
         architecture=architecture,
         tied_embeddings=fields.get("tie_word_embeddings", bool, False),
@@ -61,7 +65,10 @@ def config_to_hf(config: ModelConfig) -> dict[str, Any]:
         **({} if config.architecture == "llama" else {"sliding_window": None}),
         "rope_theta": config.rope_theta,
         "rope_scaling": scaling,
-        "rope_parameters": {"rope_theta": config.rope_theta, **(scaling or {"rope_type": "default"})},
+        "rope_parameters": {
+            "rope_theta": config.rope_theta,
+            **(scaling or {"rope_type": "default"}),
+        },
     }
 
 
@@ -76,7 +83,9 @@ def _rope_fields(fields: Fields) -> Fields:
 def _refuse_other_models(fields: Fields, rope: Fields, max_length: int) -> None:
     if quantization := fields.get("quantization_config", dict, {}):
         method = quantization.get("quant_method", "another tool")
-        raise ValueError(f"weights quantized by {method} are not supported; use the original model or a GGUF")
+        raise ValueError(
+            f"weights quantized by {method} are not supported; use the original model or a GGUF"
+        )
     if (activation := fields.get("hidden_act", str, "silu")) not in ("silu", "swish"):
         raise ValueError(f"hidden_act {activation!r} is not supported; only silu is")
     architecture = fields.get("model_type", str)
@@ -109,25 +118,42 @@ def _read_scaling(rope: Fields, max_length: int) -> RopeScaling | None:
     if kind == "default":
         return None
     if kind not in ROPE_FIELDS:
-        raise ValueError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(ROPE_FIELDS)}")
+        raise ValueError(
+            f"RoPE scaling {kind!r} is not supported; these are: {', '.join(ROPE_FIELDS)}"
+        )
     if kind == "linear":
         return RopeScaling(kind, rope.get("factor", float))
     original_length = rope.size(ORIGINAL_LENGTH, max_length)
-    factor = rope.get("factor", float, max_length / original_length) if kind == "yarn" else rope.get("factor", float)
-    options: dict[str, Any] = {key: rope.above(0, key) for key in ROPE_FIELDS[kind] if rope.values.get(key)}
+    factor = (
+        rope.get("factor", float, max_length / original_length)
+        if kind == "yarn"
+        else rope.get("factor", float)
+    )
+    options: dict[str, Any] = {
+        key: rope.above(0, key) for key in ROPE_FIELDS[kind] if rope.values.get(key)
+    }
     if kind == "yarn":
         if not rope.get("truncate", bool, True):
             raise ValueError("YaRN with truncate set to false is not supported")
         above, below = rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)
         if above > 0 and below > 0 and factor > 1:
-            options.setdefault("attention_factor", (10 + above * math.log(factor)) / (10 + below * math.log(factor)))
+            options.setdefault(
+                "attention_factor",
+                (10 + above * math.log(factor)) / (10 + below * math.log(factor)),
+            )
     return RopeScaling(kind, factor, original_length, **options)
 
 
 def _write_scaling(scaling: RopeScaling) -> dict[str, Any]:
     if scaling.type not in ROPE_FIELDS:
-        raise ValueError("config.json cannot hold this model's table of RoPE frequencies; export it as a GGUF")
+        raise ValueError(
+            "config.json cannot hold this model's table of RoPE frequencies; export it as a GGUF"
+        )
     content = {"rope_type": scaling.type, "factor": scaling.factor}
     if scaling.type != "linear":
         content[ORIGINAL_LENGTH] = scaling.original_length
-    return content | {key: value for key in ROPE_FIELDS[scaling.type] if (value := getattr(scaling, key)) is not None}
+    return content | {
+        key: value
+        for key in ROPE_FIELDS[scaling.type]
+        if (value := getattr(scaling, key)) is not None
+    }

@@ -30,5 +30,7 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     for name, entry in header.items():
         shape, (first, last) = tuple(entry["shape"]), entry["data_offsets"]
         data = content[start + first : start + last]
-        tensors[name] = StoredTensor(data.reshape(*shape[:-1], -1) if math.prod(shape) else data, entry["dtype"], shape)
+        tensors[name] = StoredTensor(
+            data.reshape(*shape[:-1], -1) if math.prod(shape) else data, entry["dtype"], shape
+        )
     return tensors

@@ -30,16 +30,25 @@ def read_config(folder: Path) -> ModelConfig:
 def open_hf_model(folder: Path) -> StoredModel:
     config = read_config(folder)
     # Old checkpoints stored RoPE's frequencies, which follow from the config.
-    tensors = {name: tensor for name, tensor in _read_shards(folder).items() if not name.endswith(".inv_freq")}
+    tensors = {
+        name: tensor
+        for name, tensor in _read_shards(folder).items()
+        if not name.endswith(".inv_freq")
+    }
     for name, tensor in tensors.items():
         if tensor.kind not in FLOATS:
-            raise UserError(f"{folder}: {name} has the type {tensor.kind}; these are supported: {', '.join(FLOATS)}")
+            raise UserError(
+                f"{folder}: {name} has the type {tensor.kind}; these are supported: {', '.join(FLOATS)}"
+            )
 
     if config.tied_embeddings and HEAD in tensors:
         if np.array_equal(tensors.setdefault(EMBEDDING, tensors[HEAD]).data, tensors[HEAD].data):
             del tensors[HEAD]
         else:
-            logger.warning("%s ties the embeddings, but the stored head differs from them: using it.", folder / CONFIG)
+            logger.warning(
+                "%s ties the embeddings, but the stored head differs from them: using it.",
+                folder / CONFIG,
+            )
             config = dataclasses.replace(config, tied_embeddings=False)
     return StoredModel(config, match_tensors(config, tensors, hf_name, folder))
 
@@ -50,8 +59,15 @@ def shard_names(folder: Path) -> list[str]:
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise UserError(f"{folder / INDEX} needs a weight_map from tensor names to file names")
     for name in names.values():
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or "\\" in name or not name.isprintable():
-            raise UserError(f"{folder / INDEX}: the shard {name!r} points outside the model's folder")
+        if (
+            name.startswith("/")
+            or ".." in PurePosixPath(name).parts
+            or "\\" in name
+            or not name.isprintable()
+        ):
+            raise UserError(
+                f"{folder / INDEX}: the shard {name!r} points outside the model's folder"
+            )
     return sorted(set(names.values()))
 
 
@@ -59,7 +75,9 @@ def _read_shards(folder: Path) -> dict[str, StoredTensor]:
     if (folder / WEIGHTS).is_file():
         return read_safetensors(folder / WEIGHTS)
     if not (folder / INDEX).is_file():
-        pickled = "; its .bin files are pickles, which can run code, and are never read" * any(folder.glob("*.bin"))
+        pickled = "; its .bin files are pickles, which can run code, and are never read" * any(
+            folder.glob("*.bin")
+        )
         raise UserError(f"{folder} has neither {WEIGHTS} nor {INDEX}{pickled}")
     tensors: dict[str, StoredTensor] = {}
     for name in shard_names(folder):

@@ -25,7 +25,10 @@ GPU_CHUNK = 2**23
 
 
 def quantize_params(
-    params: dict[str, Any], config: ModelConfig, mix: str, place: Callable[[Any], Any] = lambda weight: weight
+    params: dict[str, Any],
+    config: ModelConfig,
+    mix: str,
+    place: Callable[[Any], Any] = lambda weight: weight,
 ) -> dict[str, Any]:
     """Quantize each dense matrix, and `place` it. Those given as NumPy arrays visit the device one at a time."""
 
@@ -34,13 +37,20 @@ def quantize_params(
             return weight
         if weight.ndim == 1 or (kind := kind_in_mix(mix, path, weight.shape[1], config)) == "F16":
             return jnp.asarray(weight)
-        return QuantizedWeight.from_ggml(quantize_matrix(weight, kind, "/".join(path)), kind, weight.shape)
+        return QuantizedWeight.from_ggml(
+            quantize_matrix(weight, kind, "/".join(path)), kind, weight.shape
+        )
 
-    return unflatten_dict({path: place(convert(path, weight)) for path, weight in flatten_dict(params).items()})
+    return unflatten_dict(
+        {path: place(convert(path, weight)) for path, weight in flatten_dict(params).items()}
+    )
 
 
 def quantize_matrix(
-    matrix: jax.Array | np.ndarray, kind: str, name: str = "the matrix", change: jax.Array | None = None
+    matrix: jax.Array | np.ndarray,
+    kind: str,
+    name: str = "the matrix",
+    change: jax.Array | None = None,
 ) -> np.ndarray:
     """The matrix as GGML stores it: uint8 [rows, bytes of a row].
 
@@ -48,7 +58,9 @@ def quantize_matrix(
     """
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     if matrix.shape[1] % block_size:
-        raise ValueError(f"{kind} needs rows of a multiple of {block_size} weights, and {name} is {matrix.shape}")
+        raise ValueError(
+            f"{kind} needs rows of a multiple of {block_size} weights, and {name} is {matrix.shape}"
+        )
     matrix = jnp.asarray(matrix)
     total = matrix.size // block_size
     step = (CPU_CHUNK if jax.default_backend() == "cpu" else GPU_CHUNK) // block_size
@@ -59,13 +71,17 @@ def quantize_matrix(
     blocks = np.empty((total, block_bytes), np.uint8)
     for start, (encoded, in_range) in zip(starts, jax.device_get(chunks), strict=True):
         if not in_range:
-            raise UserError(f"cannot quantize {name}: it holds NaN, infinity or a value past {FLOAT16_MAX:,.0f}")
+            raise UserError(
+                f"cannot quantize {name}: it holds NaN, infinity or a value past {FLOAT16_MAX:,.0f}"
+            )
         blocks[start : start + step] = encoded[:total]
     return blocks.reshape(len(matrix), -1)
 
 
 @partial(jax.jit, static_argnames="shape")
-def _chunk(matrix: jax.Array, change: jax.Array | None, start: int, shape: tuple[int, int]) -> Chunk:
+def _chunk(
+    matrix: jax.Array, change: jax.Array | None, start: int, shape: tuple[int, int]
+) -> Chunk:
     def cut(values: jax.Array) -> jax.Array:
         blocks = values.reshape(-1, shape[1])
         blocks = jnp.pad(blocks, ((0, max(shape[0] - len(blocks), 0)), (0, 0)))

@@ -5,8 +5,17 @@ import gguf
 from model import ModelConfig
 from scops.errors import UserError
 
-MIXES = {"q8_0": "Q8_0", "q6_k": "Q6_K", "q5_k_m": "Q5_K", "q4_k_m": "Q4_K"}  # and the type of most matrices in each
-NARROW_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # for rows that are no multiple of 256 long
+MIXES = {
+    "q8_0": "Q8_0",
+    "q6_k": "Q6_K",
+    "q5_k_m": "Q5_K",
+    "q4_k_m": "Q4_K",
+}  # and the type of most matrices in each
+NARROW_FALLBACKS = {
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_1",
+    "Q6_K": "Q8_0",
+}  # for rows that are no multiple of 256 long
 
 
 def kind_in_mix(mix: str, path: tuple[str, ...], columns: int, config: ModelConfig) -> str:

@@ -63,7 +63,9 @@ def dither_for(groups: Groups, line: Line, change: jax.Array, key: jax.Array) ->
     """
     power = groups.mean(change.reshape(-1, len(groups.weights)).T ** 2)
     is_undone = (power < (FAINT * line.scale) ** 2) & (groups.error(line) < 2 * power)
-    return jnp.where(is_undone, jax.random.uniform(key, groups.weights.shape, minval=-0.5, maxval=0.5), 0)
+    return jnp.where(
+        is_undone, jax.random.uniform(key, groups.weights.shape, minval=-0.5, maxval=0.5), 0
+    )
 
 
 def fit_scale(groups: Groups, stretches: np.ndarray) -> Line:
@@ -75,12 +77,16 @@ def fit_scale(groups: Groups, stretches: np.ndarray) -> Line:
         codes = groups.codes(Line(peak / (groups.lowest - stretch), zero))
         product = groups.mean(codes * groups.weights)
         scale = product * inverse(groups.mean(codes**2))
-        return Line(scale, zero), -scale * product  # The error, less a term that all stretches share.
+        return Line(
+            scale, zero
+        ), -scale * product  # The error, less a term that all stretches share.
 
     return best_of(refit, stretches)
 
 
-def fit_scale_and_offset(groups: Groups, stretches: np.ndarray, *, offset_may_be_positive: bool) -> Line:
+def fit_scale_and_offset(
+    groups: Groups, stretches: np.ndarray, *, offset_may_be_positive: bool
+) -> Line:
     """Spread each group's range over about all the codes, and refit by least squares."""
     low, high = groups.weights.min(axis=0), groups.weights.max(axis=0)
     ceiling = jnp.inf if offset_may_be_positive else 0
@@ -89,11 +95,19 @@ def fit_scale_and_offset(groups: Groups, stretches: np.ndarray, *, offset_may_be
     def refit(stretch: jax.Array) -> tuple[Line, jax.Array]:
         codes = groups.codes(Line((high - low) / (groups.highest + stretch), low))
         mean_code, mean_square = groups.mean(codes), groups.mean(codes**2)
-        variance, covariance = mean_square - mean_code**2, groups.mean(codes * (groups.weights - mean))
-        scale = jnp.where(variance > 1e-3, covariance * inverse(variance), 0)  # Below that, all codes are equal.
+        variance, covariance = (
+            mean_square - mean_code**2,
+            groups.mean(codes * (groups.weights - mean)),
+        )
+        scale = jnp.where(
+            variance > 1e-3, covariance * inverse(variance), 0
+        )  # Below that, all codes are equal.
         offset = mean - scale * mean_code
         through_zero = (covariance + mean * mean_code) * inverse(mean_square)
-        scale, offset = jnp.where(offset > ceiling, through_zero, scale), jnp.minimum(offset, ceiling)
+        scale, offset = (
+            jnp.where(offset > ceiling, through_zero, scale),
+            jnp.minimum(offset, ceiling),
+        )
         bias = scale * mean_code + offset - mean
         return Line(scale, offset), scale * (scale * variance - 2 * covariance) + bias**2
 
@@ -103,9 +117,13 @@ def fit_scale_and_offset(groups: Groups, stretches: np.ndarray, *, offset_may_be
 def best_of(attempt: Callable[[jax.Array], tuple[Line, jax.Array]], options: np.ndarray) -> Line:
     """For each group, the line of the first option whose attempt gives the least error."""
 
-    def keep_better(best: tuple[Line, jax.Array], option: jax.Array) -> tuple[tuple[Line, jax.Array], None]:
+    def keep_better(
+        best: tuple[Line, jax.Array], option: jax.Array
+    ) -> tuple[tuple[Line, jax.Array], None]:
         new = attempt(option)
-        return jax.tree.map(lambda ours, theirs: jnp.where(new[1] < best[1], ours, theirs), new, best), None
+        return jax.tree.map(
+            lambda ours, theirs: jnp.where(new[1] < best[1], ours, theirs), new, best
+        ), None
 
     tried = jnp.asarray(options, jnp.float32)
     shape = jax.eval_shape(attempt, tried[0])[1].shape
@@ -115,7 +133,9 @@ def best_of(attempt: Callable[[jax.Array], tuple[Line, jax.Array]], options: np.
 
 def to_float16(values: jax.Array) -> jax.Array:
     """Behind a barrier, or XLA on a GPU skips the rounding for whatever reads the result as float32."""
-    return jax.lax.optimization_barrier(jnp.clip(values, -FLOAT16_MAX, FLOAT16_MAX).astype(jnp.float16))
+    return jax.lax.optimization_barrier(
+        jnp.clip(values, -FLOAT16_MAX, FLOAT16_MAX).astype(jnp.float16)
+    )
 
 
 def inverse(values: jax.Array) -> jax.Array:
