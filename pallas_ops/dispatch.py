@@ -5,6 +5,8 @@ import importlib.util
 import logging
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from enum import StrEnum
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,25 @@ repeatable = jax.make_user_context(default_value=False)
 
 class UnsupportedError(ValueError):
     """An implementation was asked for by name, and cannot take these arguments."""
+
+
+class Kernels(StrEnum):
+    """Which implementations a whole model uses."""
+
+    AUTO = "auto"
+    PALLAS = "pallas"
+    TRITON = "triton"  # the whole route of NVIDIA cards other than Hopper
+    XLA = "xla"
+
+    def implementation(self, op: str) -> str:
+        """What to ask of an op."""
+        if self is Kernels.TRITON:
+            return {"matmul": "triton", "attention": "portable"}.get(op, "xla")
+        return self.value
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise UnsupportedError(f"kernels must be one of {', '.join(cls)}, not {value!r}")
 
 
 def choose(op: str, requested: str, obstacles: Mapping[str, str | None]) -> str:

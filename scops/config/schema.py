@@ -133,6 +133,7 @@ class DataConfig:
     valid_fraction: float = 0.01
     fields: dict[str, str] = field(default_factory=dict)
     cache: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")
