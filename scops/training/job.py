@@ -12,19 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
-from model import ModelConfig, Transformer
-from pallas_ops.quantized import QuantizedWeight, is_packed
+from model import Transformer
 from scops.config import Config
-from scops.data import Batch, Dataset, open_dataset, train_tokenizer
-from scops.errors import UserError
-from scops.formats import LoadedModel, load_model, load_tokenizer, resolve_dtype
+from scops.data import Batch, Dataset, open_dataset
+from scops.formats import LoadedModel, resolve_dtype
 from scops.store.record import Base, RunRecord
 from scops.text import Tokenizer
 from scops.training.chat_tokens import warn_of_untrained_chat_tokens
 from scops.training.optimizer import Optimizer, choose_optimizer
 from scops.training.placement import by_rows, make_mesh, own_rows, placed
+from scops.training.source import choose_tokenizer, load_source, model_shape, split_source
 from scops.training.step import Loss, Step, TrainState, Variables, cross_entropy
 
 logger = logging.getLogger(__name__)
@@ -114,9 +112,9 @@ def prepare(
 ) -> Job:
     """`own_tokenizer` is the one that a resumed run saved, which spares training it again."""
     dtype, mesh = resolve_dtype(config.train.dtype), make_mesh(config)
-    source = _load_source(config, dtype, mesh)
-    tokenizer = _choose_tokenizer(config, source, own_tokenizer)
-    shape = _model_shape(config, source, tokenizer)
+    source = load_source(config, dtype, mesh)
+    tokenizer = choose_tokenizer(config, source, own_tokenizer)
+    shape = model_shape(config, source, tokenizer)
     train, valid = open_dataset(config.data, tokenizer, seed=config.seed)
     if train.chat:
         tokenizer = tokenizer.for_chat()
@@ -141,7 +139,7 @@ def prepare(
     method = config.optimizer.name, "your own" if loss else RunRecord.loss
     record = RunRecord(shape, config.lora, base, train.fingerprint, *order, *method)
     job = Job(
-        config, record, tokenizer, train, valid, steps, step, *_split_source(config, source, mesh)
+        config, record, tokenizer, train, valid, steps, step, *split_source(config, source, mesh)
     )
     return (
         replace(job, record=replace(record, optimizer=_own_optimizer_name(job)))
@@ -155,80 +153,6 @@ def _own_optimizer_name(job: Job) -> str:
     state = jax.tree.leaves_with_path(job.state_shapes.moments)
     layout = [(jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in state]
     return f"your own ({zlib.crc32(repr(layout).encode()):08x})"
-
-
-def _load_source(config: Config, dtype: DTypeLike, mesh: Mesh | None) -> LoadedModel | None:
-    if config.model.source is None:
-        return None
-    source = load_model(
-        config.model.source,
-        dtype=dtype if config.lora else jnp.float32,
-        quantize=config.model.quantize,
-        mesh=mesh,
-    )
-    if source.lora and source.lora != config.lora:
-        raise UserError(
-            f"{config.model.source} holds an adapter, {source.lora}. Give the same lora settings to train that "
-            "adapter further, or merge it first with `scops export`."
-        )
-    return source
-
-
-def _choose_tokenizer(
-    config: Config, source: LoadedModel | None, own: Tokenizer | None
-) -> Tokenizer:
-    if config.model.tokenizer is not None:
-        return load_tokenizer(config.model.tokenizer)
-    if source is None:
-        assert config.model.vocab_size is not None
-        return own or train_tokenizer(config.data, config.model.vocab_size)
-    if source.tokenizer is None:
-        raise UserError(f"{config.model.source} has no tokenizer; name one with model.tokenizer")
-    return source.tokenizer
-
-
-def _model_shape(config: Config, source: LoadedModel | None, tokenizer: Tokenizer) -> ModelConfig:
-    length = config.data.seq_len
-    shape = (
-        source.config
-        if source
-        else config.model.new_model(vocab_size=tokenizer.vocab_size, max_length=length)
-    )
-    if (
-        tokenizer.vocab_size > shape.vocab_size
-    ):  # JAX would clamp the ids past the end without a word.
-        raise UserError(
-            f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {shape.vocab_size}"
-        )
-    if length > shape.max_length:
-        logger.warning(
-            "data.seq_len (%d) is past the model's own length (%d).", length, shape.max_length
-        )
-    return shape
-
-
-def _split_source(
-    config: Config, source: LoadedModel | None, mesh: Mesh | None
-) -> tuple[Variables, Variables]:
-    """The source's variables that stay frozen, and those that train."""
-    if source is None:
-        return {}, {}
-    if config.lora:
-        return {"params": source.params}, {"lora": source.lora_params} if source.lora else {}
-
-    def unpack(weight: QuantizedWeight) -> jax.Array:
-        dense = placed(jax.ShapeDtypeStruct(weight.shape, jnp.float32), mesh)
-        return jax.jit(QuantizedWeight.dequantize, out_shardings=dense.sharding)(weight)
-
-    if any(map(is_packed, jax.tree.leaves(source.params, is_packed))):
-        logger.warning(
-            "Training every weight unpacks %s to float32; with lora it would stay packed.",
-            source.source,
-        )
-    dense = jax.tree.map(
-        lambda w: unpack(w) if is_packed(w) else w, source.params, is_leaf=is_packed
-    )
-    return {}, {"params": dense}
 
 
 def _base(config: Config, source: LoadedModel) -> Base:
