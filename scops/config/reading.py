@@ -33,6 +33,8 @@ _VERBATIM = {
     "out",
     "model.source",
     "model.tokenizer",
+    "model.adapter",
+    "model.chat_template",
     "data.train",
     "data.valid",
     "data.cache",

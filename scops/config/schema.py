@@ -56,6 +56,8 @@ class ModelSection:
     quantize: str | None = None
     kernels: str = "auto"
     tokenizer: str | None = None
+    adapter: str | None = None
+    chat_template: str | None = None
 
     architecture: str | None = None
     vocab_size: int | None = None
@@ -81,6 +83,8 @@ class ModelSection:
                     "cannot be set together with model.source, which fixes the shape",
                 )
             return
+        if self.adapter is not None:
+            raise SettingError("model.adapter", "needs the model.source that it adapts")
         if missing := [name for name in ("width", "layers", "heads") if name not in self._shape]:
             raise SettingError(
                 "model", f"needs a source to start from, or a new model's {', '.join(missing)}"
