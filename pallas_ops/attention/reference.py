@@ -30,6 +30,7 @@ def attention(
     *,
     causal: bool,
     scale: float,
+    window: int | None = None,
 ) -> jax.Array:
     length, key_positions = q.shape[1], jnp.arange(k.shape[1])
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
@@ -39,6 +40,8 @@ def attention(
         visible = jnp.ones((1, positions.size, key_positions.size), bool)
         if causal:
             visible &= key_positions <= positions[:, None]
+        if window:
+            visible &= key_positions > positions[:, None] - window
         if segment_ids is not None:
             visible &= segment_ids[:, positions, None] == segment_ids[:, None]
         return attend(q[:, positions], k, v, visible, scale)

@@ -22,6 +22,7 @@ class Case(NamedTuple):
     segments: str | None = None
     dtype: type = jnp.bfloat16
     offset: float = 0  # added to every score
+    window: int | None = None
 
 
 CASES = {
@@ -69,6 +70,8 @@ def float64_attention(case):
     scores = q @ k.mT * scale
     if case.causal:
         scores = np.where(np.tri(case.length, dtype=bool), scores, -np.inf)
+    if case.window:
+        scores = np.where(np.tri(case.length, k=-case.window, dtype=bool), -np.inf, scores)
     if ids is not None:
         scores = np.where(ids[:, None, :, None] == ids[:, None, None], scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -88,6 +91,7 @@ def check(backend, case):
         options = {
             "causal": case.causal,
             "scale": case.scale,
+            "window": case.window,
             "implementation": backend.implementation,
         }
         out, pullback = jax.vjp(
@@ -112,15 +116,23 @@ def test_large(backend, name):
 
 @pytest.mark.parametrize("backend", ["cudnn"], indirect=True)
 @pytest.mark.parametrize(
-    "case", [CASES["causal"], Case(130, dim=128, dtype=jnp.float16, causal=False, scale=0.2)]
+    "case",
+    [
+        CASES["causal"],
+        Case(130, dim=128, dtype=jnp.float16, causal=False, scale=0.2),
+        Case(300, window=70),
+        CASES["scores_below_minus_89"],
+    ],
+    ids=["causal", "unmasked", "window", "scores_below_minus_89"],
 )
 def test_cudnn(backend, case):
     check(backend, case)
 
 
 @pytest.mark.parametrize("backend", ["xla"], indirect=True)
-def test_float32_over_several_query_blocks(backend):
-    check(backend, Case(1100, heads=1, segments="documents", dtype=jnp.float32))
+@pytest.mark.parametrize("window", [None, 37])
+def test_float32_over_several_query_blocks(backend, window):
+    check(backend, Case(1100, heads=1, segments="documents", dtype=jnp.float32, window=window))
 
 
 def test_the_reference_needs_memory_linear_in_length():
