@@ -1,12 +1,14 @@
 """The output projection and the cross-entropy as one op, which never holds all the logits.
 
-It works through the rows in chunks, and takes each chunk's gradients while its logits are at hand. So the backward
-pass only scales what the forward pass left, and no matmul is done twice.
+A sweep works through the rows in chunks, and takes a chunk's gradients while its logits are at
+hand. A row's gradient for x can be weighted afterwards, but the head's is a sum over the rows, so
+it needs their weights beforehand. `linear_cross_entropy` knows them, and sweeps once.
+`token_log_probs` learns them in the backward pass, and sweeps again there if the head is trained.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +21,26 @@ from pallas_ops.quantized import QuantizedWeight, expand
 
 CHUNK_BYTES = 2**30  # of logits, about
 CHUNK_UNIT = 256  # rows; cuBLAS would have other counts copied and padded
-GAIN = 2.0**14  # lifts small probabilities clear of float16's underflow; divided out in float32
+LOSS_SCALE = 2.0**14  # lifts small probabilities clear of float16's underflow
 
 type RowKernel = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-type Gradients = tuple[jax.Array | None, jax.Array | None]
+
+
+def token_log_probs(
+    x: jax.Array,
+    head: jax.Array | QuantizedWeight,
+    targets: jax.Array,
+    *,
+    implementation: str = "auto",
+) -> jax.Array:
+    """log softmax(x @ head.T)[targets] in float32, shaped like `targets`.
+
+    x is [..., width] and head [vocabulary, width]. A target outside the vocabulary gives NaN.
+    `implementation` is auto, pallas or xla.
+    """
+    setup, rows, head, known = _prepare(x, head, targets, implementation)
+    losses = _losses(setup, rows, head, known.ravel()).reshape(targets.shape)
+    return jnp.where(known == targets, -losses, jnp.nan)
 
 
 def linear_cross_entropy(
@@ -33,94 +51,136 @@ def linear_cross_entropy(
     *,
     implementation: str = "auto",
 ) -> jax.Array:
-    """The float32 sum of -log softmax(x @ head.T)[targets] over the positions where `mask` is set.
+    """The sum of `-token_log_probs` where `mask` is set, with no matmul done twice.
 
-    x is [..., width] and head [vocabulary, width]. A head that is not differentiated costs no gradient. A target
-    outside the vocabulary gives NaN, unless it is masked. `implementation` is auto, pallas or xla.
+    A head that is not differentiated costs no gradient. A target outside the vocabulary gives NaN,
+    unless it is masked.
     """
-    vocabulary, width = head.shape
-    if x.shape != (*targets.shape, width) or mask.shape != targets.shape or not x.size:
-        raise ValueError(
-            f"x {x.shape}, head {head.shape}, targets {targets.shape} and mask {mask.shape} do not fit"
-        )
+    if mask.shape != targets.shape:
+        raise ValueError(f"targets {targets.shape} and mask {mask.shape} do not fit")
     if mask.dtype != bool:
         raise ValueError(f"the mask must be of booleans, not of {mask.dtype}: it takes no weights")
-    x = floats(x)
-    obstacle = dtype_obstacle(x.dtype)
-    if vocabulary % pallas.VOCABULARY_UNIT:
-        obstacle = (
-            obstacle
-            or f"needs a vocabulary in multiples of {pallas.VOCABULARY_UNIT}, not {vocabulary}"
-        )
-    chosen = choose("cross-entropy", implementation, {"pallas": obstacle})
-    if isinstance(head, QuantizedWeight):
-        head = expand(head, jax.lax.stop_gradient(x))
-
-    known = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32)
-    row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients
-    total = _total(
-        row_kernel, (x.dtype, head.dtype), x.reshape(-1, width), head, known.ravel(), mask.ravel()
-    )
+    setup, rows, head, known = _prepare(x, head, targets, implementation)
+    total = _total(setup, rows, head, known.ravel(), mask.ravel())
     return total + jnp.where((mask & (known != targets)).any(), jnp.nan, 0)
 
 
+class Setup(NamedTuple):
+    """What both passes know while they are traced."""
+
+    row_kernel: RowKernel
+    x_dtype: Any
+    head_dtype: Any
+
+
+class Sweep(NamedTuple):
+    """Each row's loss, and LOSS_SCALE times the weighted sum's gradients, if asked for. Float32."""
+
+    losses: jax.Array
+    dx: jax.Array | None
+    d_head: jax.Array | None
+
+
+def _prepare(
+    x: jax.Array, head: jax.Array | QuantizedWeight, targets: jax.Array, implementation: str
+) -> tuple[Setup, jax.Array, jax.Array, jax.Array]:
+    """The setup, x as [rows, width], a dense head, and the targets clipped to the vocabulary."""
+    vocabulary, width = head.shape
+    if x.shape != (*targets.shape, width) or not x.size:
+        raise ValueError(f"x {x.shape}, head {head.shape} and targets {targets.shape} do not fit")
+    x = floats(x)
+    obstacle = dtype_obstacle(x.dtype) or pallas.obstacle(vocabulary)
+    chosen = choose("cross-entropy", implementation, {"pallas": obstacle})
+    row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients
+    if isinstance(head, QuantizedWeight):
+        head = expand(head, jax.lax.stop_gradient(x))
+    known = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32)
+    return Setup(row_kernel, x.dtype, head.dtype), x.reshape(-1, width), head, known
+
+
 def _sweep(
-    row_kernel: RowKernel,
+    setup: Setup,
     x: jax.Array,
     head: jax.Array,
     targets: jax.Array,
-    mask: jax.Array,
+    weights: jax.Array | float = 1.0,
     *,
-    dx: bool,
-    d_head: bool,
-) -> tuple[jax.Array, Gradients]:
-    """The total loss, and GAIN times those of its gradients that are asked for."""
+    dx: bool = False,
+    d_head: bool = False,
+) -> Sweep:
+    """The rows' `weights` must lie within 1 of zero, or float16 overflows."""
     head = head.astype(x.dtype)
+    scales = jnp.full(len(x), LOSS_SCALE, jnp.float32) * weights
     chunks = -(-len(x) * len(head) * x.dtype.itemsize // CHUNK_BYTES)
     size = -(-len(x) // (chunks * CHUNK_UNIT)) * CHUNK_UNIT
-    total, head_sum = jnp.float32(0), None
+    losses: list[jax.Array] = []
     x_parts: list[jax.Array] = []
+    head_sum = None
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
         # The barrier makes XLA finish with one chunk's logits before it starts the next's.
-        head, total, x_parts, head_sum = jax.lax.optimization_barrier(
-            (head, total, x_parts, head_sum)
+        head, losses, x_parts, head_sum = jax.lax.optimization_barrier(
+            (head, losses, x_parts, head_sum)
         )
-        losses, d_logits = row_kernel(
-            dense_matmul(x[rows], head), targets[rows], jnp.where(mask[rows], GAIN, 0)
-        )
-        total += jnp.where(mask[rows], losses, 0).sum()
+        loss, d_logits = setup.row_kernel(dense_matmul(x[rows], head), targets[rows], scales[rows])
+        losses.append(loss)
         if dx:
             x_parts.append(contract("rv,vw->rw", d_logits, head))
         if d_head:
             part = contract("rv,rw->vw", d_logits, x[rows])
             head_sum = part if head_sum is None else head_sum + part
-    return total, (jnp.concatenate(x_parts) if dx else None, head_sum)
+    return Sweep(jnp.concatenate(losses), jnp.concatenate(x_parts) if dx else None, head_sum)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _total(row_kernel: RowKernel, _: Any, *arrays: jax.Array) -> jax.Array:
-    return _sweep(row_kernel, *arrays, dx=False, d_head=False)[0]
+def _unscaled(gradient: jax.Array | None, factor: jax.Array, dtype: Any) -> jax.Array | None:
+    return None if gradient is None else (gradient * (factor / LOSS_SCALE)).astype(dtype)
 
 
-def _forward(
-    row_kernel: RowKernel, _: Any, *primals: CustomVJPPrimal
-) -> tuple[jax.Array, Gradients]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(
+    setup: Setup, x: jax.Array, head: jax.Array, targets: jax.Array, mask: jax.Array
+) -> jax.Array:
+    return _sweep(setup, x, head, targets).losses.sum(where=mask)
+
+
+def _total_forward(setup: Setup, *primals: CustomVJPPrimal) -> tuple[jax.Array, Any]:
     x, head, targets, mask = (primal.value for primal in primals)
-    return _sweep(
-        row_kernel, x, head, targets, mask, dx=primals[0].perturbed, d_head=primals[1].perturbed
+    losses, dx, d_head = _sweep(
+        setup, x, head, targets, mask, dx=primals[0].perturbed, d_head=primals[1].perturbed
     )
+    return losses.sum(where=mask), (dx, d_head)
 
 
-def _backward(
-    _: RowKernel, dtypes: Any, gradients: Gradients, cotangent: jax.Array
-) -> tuple[jax.Array | None, ...]:
-    pairs = zip(gradients, dtypes, strict=True)
-    scaled = (
-        None if gradient is None else (gradient * (cotangent / GAIN)).astype(dtype)
-        for gradient, dtype in pairs
-    )
-    return *scaled, None, None
+def _total_backward(setup: Setup, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    dx, d_head = saved
+    dx = _unscaled(dx, cotangent, setup.x_dtype)
+    return dx, _unscaled(d_head, cotangent, setup.head_dtype), None, None
 
 
-_total.defvjp(_forward, _backward, symbolic_zeros=True)
+_total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _losses(setup: Setup, x: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+    return _sweep(setup, x, head, targets).losses
+
+
+def _losses_forward(setup: Setup, *primals: CustomVJPPrimal) -> tuple[jax.Array, Any]:
+    inputs = [primal.value for primal in primals]
+    losses, dx, _ = _sweep(setup, *inputs, dx=primals[0].perturbed)
+    return losses, (dx, inputs if primals[1].perturbed else None)
+
+
+def _losses_backward(setup: Setup, saved: Any, cotangents: jax.Array) -> tuple[Any, ...]:
+    dx, inputs = saved
+    d_head = None
+    largest = jnp.maximum(jnp.abs(cotangents).max(), jnp.finfo(jnp.float32).tiny)
+    if inputs is not None:
+        # Without the barrier XLA would keep the first sweep's logits for this one.
+        (x, head, targets), weights = jax.lax.optimization_barrier((inputs, cotangents / largest))
+        d_head = _sweep(setup, x, head, targets, weights, d_head=True).d_head
+    dx = _unscaled(dx, cotangents[:, None], setup.x_dtype)
+    return dx, _unscaled(d_head, largest, setup.head_dtype), None
+
+
+_losses.defvjp(_losses_forward, _losses_backward, symbolic_zeros=True)

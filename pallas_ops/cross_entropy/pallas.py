@@ -1,8 +1,9 @@
 """Each row's cross-entropy, and its gradient written over the logits.
 
-A block of four or eight warpgroups takes one row. Each warp has a quarter of it, which the warpgroups share out in
-runs. A first sweep finds the log-sum-exp, and a second writes the gradient. So few rows are in flight that the second
-sweep finds its row in the L2 cache. Memory bounds it: the logits are read once and written once.
+A block of four or eight warpgroups takes one row. Each warp has a quarter of it, which the
+warpgroups share out in runs. A first sweep finds the logsumexp, and a second writes the gradient.
+So few rows are in flight that the second sweep finds its row in the L2 cache. Memory bounds the
+speed: the logits are read once and written once.
 """
 
 import functools
@@ -20,8 +21,14 @@ from pallas_ops.attention.softmax import FLOOR, LOG2_E
 from pallas_ops.mosaic import Index, Ref, filled, kernel, load, spread, store, tiled
 
 VOCABULARY_UNIT = 128
-WARPS, RUN = 4, 512
+WARPS = 4
+RUN = 512  # the logits that a warp reads at once
 PER_WARP = tiled(warps=(WARPS, 1), lanes=(1, 32), vector=8).reduce(1)
+
+
+def obstacle(vocabulary: int) -> str | None:
+    message = f"needs a vocabulary in multiples of {VOCABULARY_UNIT}, not {vocabulary}"
+    return message if vocabulary % VOCABULARY_UNIT else None
 
 
 def run_layout(size: int) -> Any:
@@ -30,19 +37,26 @@ def run_layout(size: int) -> Any:
 
 @jax.jit
 def losses_and_gradients(
-    logits: jax.Array, targets: jax.Array, gains: jax.Array
+    logits: jax.Array, targets: jax.Array, scales: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """-log softmax(logits)[target] for each row, and that row's gain times its gradient."""
-    rows, quarter = len(logits), logits.shape[1] // WARPS
+    """-log softmax(logits)[target] for each row, and that row's scale times its gradient."""
+    rows = len(logits)
+    quarter = logits.shape[1] // WARPS
     warpgroups = 8 if quarter > 32 * RUN else 4
     runs, tail = divmod(quarter, RUN)
 
-    def body(logits: Ref, targets: Ref, gains: Ref, losses: Ref, partial: Ref, shared: Ref) -> None:
-        row, me = lax.axis_index("rows"), lax.axis_index("warpgroup")
+    def body(
+        logits: Ref, targets: Ref, scales: Ref, losses: Ref, partial: Ref, shared: Ref
+    ) -> None:
+        row = lax.axis_index("rows")
+        me = lax.axis_index("warpgroup")
         target = targets[row]
-        chosen = logits[row, lax.div(target, quarter), lax.rem(target, quarter)].astype(jnp.float32)
+        target_at = (row, lax.div(target, quarter), lax.rem(target, quarter))
+        target_logit = logits[target_at].astype(jnp.float32)
 
         def sweep[Carry](visit: Callable[[Ref, Index, Carry], Carry], carry: Carry) -> Carry:
+            """Visit this warpgroup's runs of the row, the short last one included."""
+
             def visit_run(round: jax.Array, carry: Carry) -> Carry:
                 start = (round * warpgroups + me) * RUN
                 return visit(logits.at[row, :, pl.ds(start, RUN)], start, carry)
@@ -59,40 +73,43 @@ def losses_and_gradients(
         def add_run(
             run: Ref, _: Index, carry: tuple[jax.Array, jax.Array]
         ) -> tuple[jax.Array, jax.Array]:
+            """The online softmax, in base 2: a running max, and the sum of the powers below it."""
+            old_max, total = carry
             layout = run_layout(run.shape[1])
             values = load(run, layout).astype(jnp.float32)
-            peak = jnp.maximum(carry[0], values.max(axis=1) * LOG2_E)
-            weights = jnp.exp2(values * LOG2_E - spread(peak, run.shape, (0,), layout))
-            return peak, carry[1] * jnp.exp2(carry[0] - peak) + weights.sum(axis=1)
+            new_max = jnp.maximum(old_max, values.max(axis=1) * LOG2_E)
+            powers = jnp.exp2(values * LOG2_E - spread(new_max, run.shape, (0,), layout))
+            return new_max, total * jnp.exp2(old_max - new_max) + powers.sum(axis=1)
 
-        peak, total = sweep(
+        running_max, total = sweep(
             add_run, (filled((WARPS,), FLOOR, PER_WARP), filled((WARPS,), 0, PER_WARP))
         )
-        partial[pl.ds(me * WARPS, WARPS)] = peak + jnp.log2(jnp.maximum(total, 1e-30))
+        # Each warp's logsumexp goes through shared memory to all the others.
+        partial[pl.ds(me * WARPS, WARPS)] = running_max + jnp.log2(jnp.maximum(total, 1e-30))
         plgpu.barrier_arrive(shared)
         plgpu.barrier_wait(shared)
         parts = load(partial, tiled(warps=(1,), lanes=(warpgroups * WARPS,), vector=1))
-        log_total = parts.max() + jnp.log2(jnp.exp2(parts - parts.max()).sum())
-        gain = gains[row]
+        logsumexp = parts.max() + jnp.log2(jnp.exp2(parts - parts.max()).sum())
+        scale = scales[row]
 
         def write_run(run: Ref, start: Index, _: None) -> None:
             layout = run_layout(run.shape[1])
-            weights = jnp.exp2(load(run, layout).astype(jnp.float32) * LOG2_E - log_total)
+            probs = jnp.exp2(load(run, layout).astype(jnp.float32) * LOG2_E - logsumexp)
             warp, column = (
                 plgpu.broadcasted_iota(jnp.int32, run.shape, axis, layout=layout) for axis in (0, 1)
             )
             is_target = warp * quarter + column == target - start
-            store(run, (jnp.where(is_target, weights - 1, weights) * gain).astype(run.dtype))
+            store(run, (jnp.where(is_target, probs - 1, probs) * scale).astype(run.dtype))
 
         sweep(write_run, None)
 
         @pl.when(me == 0)
         def write_loss() -> None:
-            losses[row] = log_total / LOG2_E - chosen
+            losses[row] = logsumexp / LOG2_E - target_logit
 
-    # XLA folds a slice into the call that reads it, and then loses what the call writes in place. It makes such
-    # slices itself, of a product that it has padded or merged with another.
-    logits, targets, gains = lax.optimization_barrier((logits, targets, gains))
+    # XLA folds a slice into the call that reads it, and then loses what the call writes in place.
+    # It makes such slices itself, of a product that it has padded or merged with another.
+    logits, targets, scales = lax.optimization_barrier((logits, targets, scales))
     in_place = jax.new_ref(logits.reshape(rows, WARPS, quarter))
     losses = kernel(
         body,
@@ -106,5 +123,5 @@ def losses_and_gradients(
             plgpu.SMEM((warpgroups * WARPS,), jnp.float32),
             plgpu.Barrier(num_arrivals=warpgroups),
         ],
-    )(in_place, targets, gains)
+    )(in_place, targets, scales)
     return losses, jax.freeze(in_place).reshape(logits.shape)

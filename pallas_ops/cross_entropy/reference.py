@@ -5,12 +5,11 @@ import jax.numpy as jnp
 
 
 def losses_and_gradients(
-    logits: jax.Array, targets: jax.Array, gains: jax.Array
+    logits: jax.Array, targets: jax.Array, scales: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """-log softmax(logits)[target] for each row, and that row's gain times its gradient."""
+    """-log softmax(logits)[target] for each row, and that row's scale times its gradient."""
     wide = logits.astype(jnp.float32)
-    log_totals = jax.nn.logsumexp(wide, axis=1)
-    gradients = jnp.exp(wide - log_totals[:, None]) - jax.nn.one_hot(targets, logits.shape[1])
-    return log_totals - wide[jnp.arange(len(wide)), targets], (gradients * gains[:, None]).astype(
-        logits.dtype
-    )
+    logsumexp = jax.nn.logsumexp(wide, axis=1)
+    losses = logsumexp - wide[jnp.arange(len(wide)), targets]
+    gradients = jnp.exp(wide - logsumexp[:, None]) - jax.nn.one_hot(targets, logits.shape[1])
+    return losses, (gradients * scales[:, None]).astype(logits.dtype)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_ops import cross_entropy, linear_cross_entropy
+from pallas_ops.cross_entropy import token_log_probs
 
 
 def check(backend, rows, vocabulary, dtype, tolerance, loss_scale=1.0):
@@ -90,3 +91,62 @@ def test_a_target_past_the_vocabulary_is_not_clamped_silently():
 def test_weights_are_not_taken_for_a_mask():
     with pytest.raises(ValueError, match="booleans, not of float32"):
         linear_cross_entropy(jnp.ones((1, 8)), jnp.ones((16, 8)), jnp.array([3]), jnp.array([0.5]))
+
+
+def check_log_probs(backend, shape, vocabulary, dtype, tolerance, size):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(*shape, 64)).astype(dtype)
+    head = rng.normal(0, 0.1, (vocabulary, 64)).astype(dtype).astype(np.float32)
+    targets = rng.integers(vocabulary, size=shape)
+    cotangents = rng.normal(0, size, shape).astype(np.float32)
+    cotangents[0, 1] = 0
+
+    def value_and_gradients(x, head, targets, cotangents):
+        def log_probs(x, head):
+            return token_log_probs(x, head, targets, implementation=backend.implementation)
+
+        value, pullback = jax.vjp(log_probs, x, head)
+        return value, *pullback(cotangents)
+
+    def float64():
+        probs = np.exp(x.astype(np.float64) @ head.T)
+        probs /= probs.sum(-1, keepdims=True)
+        is_target = targets[..., None] == np.arange(vocabulary)
+        d_logits = (is_target - probs) * cotangents[..., None]
+        d_head = np.einsum("btv,btw->vw", d_logits, x.astype(np.float64))
+        return np.log(probs[is_target]).reshape(shape), d_logits @ head, d_head
+
+    backend.check(value_and_gradients, (x, head, targets, cotangents), float64, tolerance)
+
+
+def test_log_probs_under_cotangents_that_would_overflow_float16(backend):
+    check_log_probs(backend, (1, 3), 384, jnp.float16, 1e-3, size=1000)
+
+
+@pytest.mark.parametrize("backend", ["xla"], indirect=True)
+def test_log_probs_in_uneven_chunks(backend, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", 2**13)
+    monkeypatch.setattr(cross_entropy, "CHUNK_UNIT", 2)
+    check_log_probs(backend, (3, 5), 301, jnp.float32, 2e-6, size=1e-6)
+
+
+def test_log_probs_multiply_again_only_for_a_trained_head():
+    def matmuls(argnums):
+        def total(x, head):
+            return token_log_probs(x, head, jnp.zeros(4, int)).sum()
+
+        program = jax.make_jaxpr(jax.grad(total, argnums))(jnp.ones((4, 8)), jnp.ones((16, 8)))
+        return str(program).count("dot_general")
+
+    assert (matmuls(0), matmuls((0, 1))) == (2, 4)
+
+
+def test_an_unknown_target_has_a_log_prob_of_nan_and_no_gradient():
+    def known_total(x, head):
+        log_probs = token_log_probs(x, head, jnp.array([16, -100]))
+        return jnp.nansum(log_probs), log_probs
+
+    arguments = jnp.ones((2, 8)), jnp.ones((16, 8))
+    gradients, log_probs = jax.jit(jax.grad(known_total, (0, 1), has_aux=True))(*arguments)
+    assert np.isnan(log_probs).all()
+    assert not any(gradient.any() for gradient in gradients)
