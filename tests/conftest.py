@@ -1,16 +1,23 @@
-"""What a test may need. A missing need skips the test, except in CI, where only the GPU may be missing."""
+"""What a test may need. A missing need skips the test. In CI, only the GPU may be missing."""
 
+import hashlib
 import importlib
+import importlib.metadata
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
+
+from tests import tiny_models
 
 SHARED = (Path(__file__).resolve().parents[2] / "shared").resolve()
 
-# Pallas's interpreter parks each waiting warpgroup on one of XLA's CPU threads. With one for each core, it can hang.
+# Pallas's interpreter parks each waiting warpgroup on one of XLA's CPU threads.
+# With one thread for each core, it can hang.
 os.environ.setdefault("PJRT_NPROC", "16")
 
 # On a GPU, XLA would spend minutes timing ways to compute each test's references.
@@ -67,6 +74,48 @@ def transformers(torch):
 @pytest.fixture(scope="session")
 def peft(transformers):
     return oracle("peft")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(request, tmp_path_factory):
+    """The path of a tiny random model, which a test must not change.
+
+    A name of `tiny_models.CONFIGS`, such as "qwen3", gives a folder saved by transformers. With a
+    type, as in "qwen3-Q8_0.gguf", it gives Scops's export of that folder. "text.txt" is a text.
+    """
+    try:
+        recipe = Path(tiny_models.__file__).read_text() + importlib.metadata.version("transformers")
+    except ImportError:
+        missing("needs transformers, from the dependency group `oracles`")
+    # Workers share this run's exports. The folders owe nothing to Scops, so they outlast the run.
+    scratch = tmp_path_factory.getbasetemp()
+    exports = scratch.parent if hasattr(request.config, "workerinput") else scratch
+    digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
+    cache = getattr(request.config, "cache", None)
+    folders = cache.mkdir(f"tiny-models-{digest}") if cache else exports
+
+    def make(name, path):
+        if name == "text.txt":
+            path.write_text(tiny_models.TEXT, encoding="utf-8")
+        elif name.endswith(".gguf"):
+            from scops.export import export_model
+            from scops.formats import load_model
+
+            family, _, kind = path.stem.rpartition("-")
+            export_model(load_model(find(family)), path, quantize=kind)
+        else:
+            tiny_models.save_model(name, path)
+
+    def find(name):
+        path = (exports if name.endswith(".gguf") else folders) / name
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                with tempfile.TemporaryDirectory(dir=path.parent) as draft:
+                    make(name, Path(draft, name))
+                    Path(draft, name).rename(path)
+        return path
+
+    return find
 
 
 @pytest.fixture(scope="session")
