@@ -17,10 +17,6 @@ from scops.formats.quantize import MIXES
 
 __all__ = ["export_model"]
 
-GGUF_WRITERS, FOLDER_WRITERS = (
-    (write_gguf_model, write_gguf_adapter),
-    (write_hf_model, write_peft_adapter),
-)
 FLOAT_TARGETS = {name: short[-1] for full, short in SHORT_NAMES.items() for name in (full, *short)}
 
 
@@ -32,28 +28,29 @@ def export_model(
     adapter_only: bool = False,
     force: bool = False,
 ) -> str:
-    """Write a GGUF file if `out` ends in .gguf, and a Hugging Face folder otherwise. Returns the type written."""
-    out = Path(out)
-    target = (
-        parse_target(quantize, out, adapter_only)
-        if quantize
-        else _default_target(model, out, adapter_only)
-    )
+    """Write a GGUF file if `out` ends in .gguf, and otherwise a folder. Returns its type."""
+    out = Path(out).expanduser()
+    target = parse_target(quantize or _default_target(model, out, adapter_only), out, adapter_only)
     check_destination(out, force=force, sources=base_locations(model.source))
     if adapter_only and model.lora is None:
         raise UserError(
-            f"{model.source} has no adapter to export: it is not a LoRA run, and no --adapter was given"
+            f"{model.source} has no adapter to export: "
+            "it is not a LoRA run, and no --adapter was given"
         )
-    write_model, write_adapter = GGUF_WRITERS if is_gguf_name(out) else FOLDER_WRITERS
+    if is_gguf_name(out):
+        write = write_gguf_adapter if adapter_only else write_gguf_model
+    else:
+        write = write_peft_adapter if adapter_only else write_hf_model
     try:
         with staged(out, force=force) as draft:
-            (write_adapter if adapter_only else write_model)(model, draft, target)
+            write(model, draft, target)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror or error}") from None
     return target
 
 
 def parse_target(name: str, out: Path, adapter_only: bool) -> str:
+    """A float type (f32, f16 or bf16), or a mix of block types such as q4_k_m."""
     if target := FLOAT_TARGETS.get(name.lower()):
         return target
     if name.lower() not in MIXES:
@@ -75,5 +72,5 @@ def _default_target(model: LoadedModel, out: Path, adapter_only: bool) -> str:
     kinds = {kind.lower() for kind in matrix_kinds(model).values()}
     if is_gguf_name(out):  # f16's three more bits keep more of a small adapter.
         return "bf16" if kinds == {"bf16"} and model.lora is None else "f16"
-    # transformers computes in the type that it finds, and the activations of some models overflow f16.
+    # transformers computes in the type that it finds, and some models' activations overflow f16.
     return kinds.pop() if len(kinds) == 1 and kinds <= FLOAT_TARGETS.keys() else "bf16"

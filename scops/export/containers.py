@@ -64,13 +64,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, PendingTensor]) -> None:
 
 def _append_data(path: Path, tensors: Mapping[str, PendingTensor], alignment: int) -> None:
     console = Console(stderr=True)
-    queue = track(
-        tensors.values(),
-        "Writing",
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+    hidden = not console.is_terminal
+    queue = track(tensors.values(), "Writing", console=console, transient=True, disable=hidden)
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % alignment))
         for tensor in queue:

@@ -17,7 +17,7 @@ STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 
 def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
-    """llama.cpp wants a token for each of the embedding's `rows`, so spare rows get unused ones."""
+    """llama.cpp wants a token for each of the embedding's `rows`: spare rows get unused ones."""
     if tokenizer is None:
         return {"tokenizer.ggml.model": "none"}
     state = json.loads(tokenizer.backend.to_str())
@@ -37,21 +37,20 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
         else:
             types.append(TokenType.NORMAL)
 
-    is_sentencepiece = state["model"]["byte_fallback"]
-    plain, wrapped = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    if state["model"]["byte_fallback"]:
+        splitting = _sentencepiece(tokenizer, state, tokens, types)
+    else:
+        splitting = _byte_level(tokenizer, state)
+    plain = tokenizer.encode("a", add_special_tokens=False)
     values = {
         "tokens": tokens,
         "token_type": types,
-        **(
-            _sentencepiece(tokenizer, state, tokens, types)
-            if is_sentencepiece
-            else _byte_level(tokenizer, state)
-        ),
+        **splitting,
         "bos_token_id": tokenizer.bos_id,
         "padding_token_id": tokenizer.pad_id,
         **_stops(tokenizer, tokens),
         "add_bos_token": tokenizer.adds_bos,
-        "add_eos_token": wrapped[-1:] == [tokenizer.eos_id] != plain[-1:],
+        "add_eos_token": tokenizer.encode("a")[-1:] == [tokenizer.eos_id] != plain[-1:],
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
     metadata["tokenizer.chat_template"] = tokenizer.chat_template
@@ -61,12 +60,9 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
 def _byte_level(tokenizer: Tokenizer, state: dict[str, Any]) -> dict[str, Any]:
     if (name := pre_tokenizer_name(tokenizer.backend)) is None:
         raise _unsupported(f"its pre-tokenizer is none of {', '.join(PRE_TOKENIZERS)}")
-    # Qwen's NFC passes: llama.cpp skips it for Qwen's own files too, and nearly all text is in that form.
-    if (
-        (normalizer := state["normalizer"])
-        and normalizer["type"] != "NFC"
-        and normalizer.get("normalizers") != []
-    ):
+    # NFC passes: llama.cpp skips it for Qwen's own files too, and nearly all text is in that form.
+    normalizer = state["normalizer"]
+    if normalizer and normalizer["type"] != "NFC" and normalizer.get("normalizers") != []:
         raise _unsupported(f"it has a {normalizer['type']} normalizer")
     if not state["model"]["merges"]:
         raise _unsupported("it has no merges")
@@ -80,12 +76,12 @@ def _byte_level(tokenizer: Tokenizer, state: dict[str, Any]) -> dict[str, Any]:
 def _sentencepiece(
     tokenizer: Tokenizer, state: dict[str, Any], tokens: list[str], types: list[TokenType]
 ) -> dict[str, Any]:
-    """tokenizer.json has lost the scores. Only their order counts, and the merges are listed in that order."""
-    merges, unknown = state["model"]["merges"], state["model"]["unk_token"]
+    """tokenizer.json has no scores. Only their order counts, which is that of the merges."""
+    merges = state["model"]["merges"]
+    unknown = state["model"]["unk_token"]
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-    special = {token: TokenType.BYTE for token in tokens if BYTE_TOKEN.fullmatch(token)} | {
-        unknown: TokenType.UNKNOWN
-    }
+    special = {token: TokenType.BYTE for token in tokens if BYTE_TOKEN.fullmatch(token)}
+    special[unknown] = TokenType.UNKNOWN
     first = tokenizer.backend.encode("a", add_special_tokens=False).tokens[0]
     return {
         "model": "llama",
@@ -98,23 +94,18 @@ def _sentencepiece(
 
 
 def _stops(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
-    """llama.cpp reads three stop ids, and knows some more by name. Those that it does not know get the keys first."""
-    stops = [
-        *tokenizer.stop_ids[:1],
-        *sorted(tokenizer.stop_ids[1:], key=lambda stop: tokens[stop] in STOP_NAMES),
-    ]
-    if unheard := [
-        tokens[stop] for stop in stops[len(STOP_KEYS) :] if tokens[stop] not in STOP_NAMES
-    ]:
-        logger.warning(
-            "llama.cpp reads only three stop ids: give it %s as stop strings.", ", ".join(unheard)
-        )
-    return dict(zip(STOP_KEYS, stops, strict=False)) | {
-        "eos_token_ids": stops if len(stops) > 1 else None
-    }
+    """llama.cpp reads three stop ids and knows more by name, so the others get the keys first."""
+    others = sorted(tokenizer.stop_ids[1:], key=lambda stop: tokens[stop] in STOP_NAMES)
+    stops = [*tokenizer.stop_ids[:1], *others]
+    left_over = [tokens[stop] for stop in stops[len(STOP_KEYS) :]]
+    if unknown := ", ".join(token for token in left_over if token not in STOP_NAMES):
+        logger.warning("llama.cpp reads only three stop ids: give it %s as stop strings.", unknown)
+    for_ollama = {"eos_token_ids": stops if len(stops) > 1 else None}
+    return dict(zip(STOP_KEYS, stops, strict=False)) | for_ollama
 
 
 def _unsupported(reason: str) -> UserError:
     return UserError(
-        f"llama.cpp could not split text as this tokenizer does: {reason}; export to a folder instead"
+        f"llama.cpp could not split text as this tokenizer does: {reason}; "
+        "export to a folder instead"
     )

@@ -1,4 +1,4 @@
-"""The type that each parameter is exported in, and its values in that type, with the adapter merged."""
+"""The type that each weight is exported in, and its values in that type, the adapter merged."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,23 +13,22 @@ from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
 from pallas_ops import QuantizedWeight
+from pallas_ops.weights import Weight, dense
 from scops.errors import UserError
 from scops.formats.loaded import LoadedModel
-from scops.formats.parameters import FLOATS, ParamPath, Shape, parameter_shapes
+from scops.formats.parameters import FLOATS, ParamPath, Shape
 from scops.formats.quantize import MIXES, kind_in_mix, quantize_matrix
-
-Matrix = jax.Array | QuantizedWeight
 
 
 class PendingTensor(NamedTuple):
-    """All that a header needs. The data is computed when its turn comes, so one tensor is held at a time."""
+    """All that a header needs. The data is computed in its turn, so one is held at a time."""
 
     kind: str
     shape: Shape
     compute: Callable[[], np.ndarray]
 
     @classmethod
-    def of(cls, values: Matrix | np.ndarray, kind: str, name: str) -> "PendingTensor":
+    def of(cls, values: Weight | np.ndarray, kind: str, name: str) -> "PendingTensor":
         return cls(kind, values.shape, partial(_encode, values, None, kind, name))
 
     @property
@@ -52,7 +51,7 @@ class Update(NamedTuple):
         )
 
 
-def stored_kind(weight: Matrix) -> str:
+def stored_kind(weight: Weight) -> str:
     if isinstance(weight, QuantizedWeight):
         return weight.kind
     return next(kind for kind, dtype in FLOATS.items() if dtype == weight.dtype)
@@ -69,30 +68,28 @@ def matrix_kinds(model: LoadedModel) -> dict[ParamPath, str]:
 def merged_tensors(
     model: LoadedModel, target: str, vector_kind: str
 ) -> dict[ParamPath, PendingTensor]:
-    """Every parameter, with the matrices in the float type or the mix that `target` names."""
-    params, updates, kinds = (
-        flatten_dict(model.params),
-        _updates(model),
-        _choose_kinds(model, target),
-    )
+    """Every weight, with the matrices in the float type or the mix that `target` names."""
+    updates = _updates(model)
+    kinds = _choose_kinds(model, target)
     tensors = {}
-    for path, shape in parameter_shapes(model.config):
+    for path, weight in flatten_dict(model.params).items():
         kind = kinds.get(path, vector_kind)
-        compute = partial(_encode, params[path], updates.get(path), kind, "/".join(path))
-        tensors[path] = PendingTensor(kind, shape, compute)
+        compute = partial(_encode, weight, updates.get(path), kind, "/".join(path))
+        tensors[path] = PendingTensor(kind, weight.shape, compute)
     return tensors
 
 
 def _choose_kinds(model: LoadedModel, target: str) -> dict[ParamPath, str]:
-    stored, shapes = matrix_kinds(model), dict(parameter_shapes(model.config))
+    stored = matrix_kinds(model)
     if target not in MIXES:
         return dict.fromkeys(stored, target.upper())
+    weights = flatten_dict(model.params)
     plans = {
-        mix: {path: kind_in_mix(mix, path, shapes[path][1], model.config) for path in stored}
+        mix: {path: kind_in_mix(mix, path, weights[path].shape[1], model.config) for path in stored}
         for mix in MIXES
     }
     agreement = {mix: len(plan.items() & stored.items()) for mix, plan in plans.items()}
-    # Publishers vary a mix by a few tensors. A source that is nearest to the mix asked for keeps its own choices.
+    # Publishers vary a mix by a few tensors. A source nearest to this mix keeps its own choices.
     if agreement[target] == max(agreement.values()) > len(stored) / 2:
         return plans[target] | {path: kind for path, kind in stored.items() if kind not in FLOATS}
     return plans[target]
@@ -109,7 +106,7 @@ def _updates(model: LoadedModel) -> dict[ParamPath, Update]:
     }
 
 
-def _encode(weight: Matrix | np.ndarray, update: Update | None, kind: str, name: str) -> np.ndarray:
+def _encode(weight: Weight | np.ndarray, update: Update | None, kind: str, name: str) -> np.ndarray:
     if isinstance(weight, QuantizedWeight) and weight.kind == kind and update is None:
         return weight.to_ggml()
     if kind not in FLOATS:
@@ -123,13 +120,9 @@ def _encode(weight: Matrix | np.ndarray, update: Update | None, kind: str, name:
 
 
 @partial(jax.jit, static_argnames="dtype")
-def _dense(weight: Matrix, update: Update | None, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+def _dense(weight: Weight, update: Update | None, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """Rounded once, after the merge."""
-    values = (
-        weight.dequantize(jnp.float32)
-        if isinstance(weight, QuantizedWeight)
-        else weight.astype(jnp.float32)
-    )
+    values = dense(weight)
     if update is not None:
         values += update.dense()
     return values.astype(dtype), (jnp.abs(values) <= float(jnp.finfo(dtype).max)).all()

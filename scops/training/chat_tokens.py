@@ -1,8 +1,8 @@
 """Noticing a base model that cannot learn the chat format through an adapter.
 
-LoRA leaves the head frozen. A token that pretraining never saw was only ever pushed down, like every other unseen
-token, so their rows in the head end up nearly the same. No adapter can then make the model write one of them rather
-than another, and the tuned model never ends its turn.
+LoRA leaves the head frozen. A token that pretraining never saw was only ever pushed down, like
+every other unseen token, so their rows in the head end up nearly the same. No adapter on the layers
+can then make the model write one of them rather than another, and it never ends its turn.
 """
 
 import logging
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from pallas_ops import QuantizedWeight
+from pallas_ops.weights import Weight, take
 from scops.data import Dataset
 from scops.formats import LoadedModel
 from scops.text import Tokenizer
@@ -20,16 +20,19 @@ from scops.training.placement import everywhere
 
 logger = logging.getLogger(__name__)
 
-# A row counts as untrained if this many others lie within this share of its median distance to all rows. For
-# <|im_end|> the share is 0.02 in SmolLM2-135M and 0.15 in its Instruct version.
-TWINS, NEARNESS = 3, 0.06
+# A row counts as untrained if TWINS others lie within NEARNESS times its median distance to all
+# rows. For <|im_end|> the ratio is 0.02 in SmolLM2-135M, and 0.15 in its Instruct version.
+TWINS = 3
+NEARNESS = 0.06
+BLOCK_ROWS = 1024
 SAMPLED_ROWS = 8
 
 
 def warn_of_untrained_chat_tokens(
     base: LoadedModel, tokenizer: Tokenizer, data: Dataset, mesh: Mesh | None = None
 ) -> None:
-    sample, added = data.batch(0, SAMPLED_ROWS), tokenizer.backend.get_added_tokens_decoder()
+    sample = data.batch(0, SAMPLED_ROWS)
+    added = tokenizer.backend.get_added_tokens_decoder()
     taught = sorted(added.keys() & set(sample.targets[sample.mask].tolist()))
     if not taught:
         return
@@ -38,27 +41,20 @@ def warn_of_untrained_chat_tokens(
     has_twins = distances[TWINS] <= NEARNESS * np.median(distances, axis=0)
     if untrained := [added[token].content for token in np.compress(has_twins, taught).tolist()]:
         logger.warning(
-            "%s seems never to have been trained on %s, and LoRA leaves the embeddings frozen, so the tuned model "
-            "may never end its turn. Start from the model's Instruct version, or train every weight (lora=null).",
+            "%s seems never to have been trained on %s, and LoRA leaves the embeddings frozen, "
+            "so the tuned model may never end its turn. Start from the model's Instruct version, "
+            "or train every weight (lora=null).",
             base.source,
             ", ".join(untrained),
         )
 
 
 @jax.jit
-def _distances(head: jax.Array | QuantizedWeight, tokens: jax.Array) -> jax.Array:
-    """[vocabulary, tokens], a block of rows at a time, so that a packed head is never whole in float32."""
-
-    def rows(ids: jax.Array) -> jax.Array:
-        return (
-            head.take(ids, jnp.float32)
-            if isinstance(head, QuantizedWeight)
-            else head[ids].astype(jnp.float32)
-        )
-
-    chosen, size = rows(tokens), head.shape[0]
-    blocks = jnp.minimum(jnp.arange(size + -size % 1024), size - 1).reshape(-1, 1024)
+def _distances(head: Weight, tokens: jax.Array) -> jax.Array:
+    """[vocabulary, tokens], by blocks of rows, so that a packed head is never whole in float32."""
+    size = head.shape[0]
+    blocks = jnp.minimum(jnp.arange(size + -size % BLOCK_ROWS), size - 1).reshape(-1, BLOCK_ROWS)
     distances = jax.lax.map(
-        lambda ids: jnp.linalg.norm(rows(ids)[:, None] - chosen, axis=-1), blocks
+        lambda ids: jnp.linalg.norm(take(head, ids)[:, None] - take(head, tokens), axis=-1), blocks
     )
     return distances.reshape(-1, len(tokens))[:size]

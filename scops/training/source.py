@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from model import ModelConfig
-from pallas_ops.quantized import QuantizedWeight, is_packed
+from pallas_ops.weights import Weight, dense, map_packed, packed_weights
 from scops.config import Config
 from scops.data import train_tokenizer
 from scops.errors import UserError
@@ -79,16 +79,13 @@ def split_source(
     if config.lora:
         return {"params": source.params}, {"lora": source.lora_params} if source.lora else {}
 
-    def unpack(weight: QuantizedWeight) -> jax.Array:
-        dense = placed(jax.ShapeDtypeStruct(weight.shape, jnp.float32), mesh)
-        return jax.jit(QuantizedWeight.dequantize, out_shardings=dense.sharding)(weight)
+    def unpack(weight: Weight) -> jax.Array:
+        sharding = placed(jax.ShapeDtypeStruct(weight.shape, jnp.float32), mesh).sharding
+        return jax.jit(dense, out_shardings=sharding)(weight)
 
-    if any(map(is_packed, jax.tree.leaves(source.params, is_packed))):
+    if packed_weights(source.params):
         logger.warning(
             "Training every weight unpacks %s to float32; with lora it would stay packed.",
             source.source,
         )
-    dense = jax.tree.map(
-        lambda w: unpack(w) if is_packed(w) else w, source.params, is_leaf=is_packed
-    )
-    return {}, {"params": dense}
+    return {}, {"params": map_packed(unpack, source.params)}
