@@ -1,5 +1,6 @@
 """An adapter apart from its base: a PEFT folder, one of llama.cpp's GGUF adapters, or a LoRA run."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from scops.formats.gguf.file import is_gguf, read_gguf
 from scops.formats.gguf.layout import gguf_name, rows_from_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import hf_name
+from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import ParamPath, Shape, StoredTensor, parameter_shapes
 from scops.formats.run import run_adapter
 from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
@@ -54,6 +56,16 @@ def peft_name(path: ParamPath) -> str:
 
 def gguf_adapter_name(path: ParamPath) -> str:
     return f"{gguf_name((*path[:-1], 'weight'))}.lora_{path[-1]}"
+
+
+def apply_adapter(model: LoadedModel, source: str | Path) -> LoadedModel:
+    """The model with an adapter over it."""
+    if model.lora:
+        raise UserError(
+            f"{model.source} has an adapter already; export it merged before adding another"
+        )
+    lora, lora_params = read_adapter(str(source), model.config)
+    return dataclasses.replace(model, lora=lora, lora_params=lora_params)
 
 
 def read_adapter(source: str, config: ModelConfig) -> tuple[LoraConfig, dict[str, Any]]:
