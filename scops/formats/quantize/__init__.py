@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +11,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from model import ModelConfig
 from pallas_ops import QuantizedWeight
+from pallas_ops.quantized.kinds import KINDS
 from scops.errors import UserError
 from scops.formats.quantize.blocks import ENCODERS
 from scops.formats.quantize.mix import MIXES, kind_in_mix
 from scops.formats.quantize.search import FLOAT16_MAX, Chunk
 
-__all__ = ["MIXES", "kind_in_mix", "quantize_matrix", "quantize_params"]
+__all__ = ["ENCODERS", "MIXES", "kind_in_mix", "quantize_matrix", "quantize_params"]
 
-# Every matrix goes through in chunks of one size, so each type compiles once and needs little memory.
+# All matrices go through in chunks of one size, so each type compiles once and needs little memory.
 CPU_CHUNK = 2**16  # weights, few enough to stay in the cache throughout the search
 GPU_CHUNK = 2**23
 
@@ -30,7 +30,7 @@ def quantize_params(
     mix: str,
     place: Callable[[Any], Any] = lambda weight: weight,
 ) -> dict[str, Any]:
-    """Quantize each dense matrix, and `place` it. Those given as NumPy arrays visit the device one at a time."""
+    """Quantize each dense matrix, and `place` it. NumPy arrays visit the device one at a time."""
 
     def convert(path: tuple[str, ...], weight: Any) -> Any:
         if isinstance(weight, QuantizedWeight):
@@ -54,9 +54,10 @@ def quantize_matrix(
 ) -> np.ndarray:
     """The matrix as GGML stores it: uint8 [rows, bytes of a row].
 
-    If it is a quantized matrix plus something small, pass that as `change`, and the rounding will not undo it.
+    If it is a quantized matrix plus something small, pass that as `change`, and the rounding will
+    not undo it.
     """
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    block_size = KINDS[kind].block_weights
     if matrix.shape[1] % block_size:
         raise ValueError(
             f"{kind} needs rows of a multiple of {block_size} weights, and {name} is {matrix.shape}"
@@ -68,7 +69,7 @@ def quantize_matrix(
     # The last chunk overlaps the one before it. All are started before the first is awaited.
     starts = [max(min(start, total - step), 0) for start in range(0, total, step)]
     chunks = [_encode(_chunk(matrix, change, start, (step, block_size)), kind) for start in starts]
-    blocks = np.empty((total, block_bytes), np.uint8)
+    blocks = np.empty((total, KINDS[kind].block_bytes), np.uint8)
     for start, (encoded, in_range) in zip(starts, jax.device_get(chunks), strict=True):
         if not in_range:
             raise UserError(
@@ -92,4 +93,5 @@ def _chunk(
 
 @partial(jax.jit, static_argnames="kind")
 def _encode(chunk: Chunk, kind: str) -> tuple[jax.Array, jax.Array]:
-    return ENCODERS[kind](chunk), (jnp.abs(chunk.weights) <= FLOAT16_MAX).all()
+    blocks = ENCODERS[kind](chunk, KINDS[kind])
+    return KINDS[kind].pack(blocks), (jnp.abs(chunk.weights) <= FLOAT16_MAX).all()

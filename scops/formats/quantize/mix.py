@@ -1,25 +1,17 @@
 """Which block type each matrix of a model gets: the choice that llama-quantize makes."""
 
-import gguf
-
 from model import ModelConfig
+from pallas_ops.quantized.kinds import KINDS
 from scops.errors import UserError
 
-MIXES = {
-    "q8_0": "Q8_0",
-    "q6_k": "Q6_K",
-    "q5_k_m": "Q5_K",
-    "q4_k_m": "Q4_K",
-}  # and the type of most matrices in each
-NARROW_FALLBACKS = {
-    "Q4_K": "Q5_0",
-    "Q5_K": "Q5_1",
-    "Q6_K": "Q8_0",
-}  # for rows that are no multiple of 256 long
+# Each mix, and the type of most matrices in it.
+MIXES = {"q8_0": "Q8_0", "q6_k": "Q6_K", "q5_k_m": "Q5_K", "q4_k_m": "Q4_K"}
+# For rows that are no multiple of 256 long.
+NARROW_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 def kind_in_mix(mix: str, path: tuple[str, ...], columns: int, config: ModelConfig) -> str:
-    """The GGML type of the matrix at `path` in the parameters. It is F16 where no block type divides a row."""
+    """The GGML type of the matrix at `path`. It is F16 where no block type divides a row."""
     if mix.lower() not in MIXES:
         raise UserError(f"cannot quantize to {mix!r}; choose from {', '.join(MIXES)}")
     kind = MIXES[mix.lower()]
@@ -28,13 +20,13 @@ def kind_in_mix(mix: str, path: tuple[str, ...], columns: int, config: ModelConf
     if kind == "Q4_K" and path[-2] == "v_proj" and _is_70b(config):
         kind = "Q5_K"
     for candidate in (kind, NARROW_FALLBACKS.get(kind, kind)):
-        if columns % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[candidate]][0] == 0:
+        if columns % KINDS[candidate].block_weights == 0:
             return candidate
     return "F16"
 
 
 def _is_sensitive(path: tuple[str, ...], config: ModelConfig) -> bool:
-    """The head; and V and the down projection in the first and last eighth of the layers and every third between."""
+    """The head; V and down in the first and last eighth of the layers, and every third between."""
     if path[-2] in ("v_proj", "down_proj"):
         layer, eighth = int(path[0].removeprefix("layers_")), config.layers // 8
         return layer < eighth or layer >= 7 * config.layers // 8 or (layer - eighth) % 3 == 2

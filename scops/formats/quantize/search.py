@@ -1,9 +1,10 @@
-"""The search for each group's scale and offset, so that `scale * code + offset` comes close to its weights.
+"""The search for each group's scale and offset, to bring `scale * code + offset` near its weights.
 
 Weights are laid out [place in the group, group], which makes every sum a sum of long rows.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 FLOAT16_MAX = 65504.0
-FAINT = 0.4  # Of a change with this RMS, in steps, rounding to the nearest keeps nine tenths; of half that, a fifth.
+# Rounding to the nearest keeps nine tenths of a change with this RMS, in steps; of half, a fifth.
+FAINT = 0.4
 
 
 class Chunk(NamedTuple):
@@ -30,7 +32,7 @@ class Line(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Weights, how much the error of each counts, and the range of codes that they must be rounded to."""
+    """Weights, how much the error of each counts, and the range of their codes."""
 
     weights: jax.Array
     importance: jax.Array
@@ -40,7 +42,7 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, weights: jax.Array, size: int, lowest: int, highest: int) -> "Groups":
         weights = weights.reshape(-1, size).T
-        # A model leans on its large weights, so they count for more, though not so much that the RMSE suffers.
+        # Large weights matter more to a model. They count for more, but not so the RMSE suffers.
         importance = 1 + jnp.abs(weights) * inverse(jnp.sqrt(jnp.mean(weights**2, axis=0)))
         return cls(weights, importance / importance.sum(axis=0), lowest, highest)
 
@@ -58,8 +60,9 @@ class Groups(NamedTuple):
 def dither_for(groups: Groups, line: Line, change: jax.Array, key: jax.Array) -> jax.Array:
     """Noise that makes rounding keep a faint change on average.
 
-    Weights that were quantized before lie on a grid, which the search finds again, so rounding them to the nearest
-    code would undo the change. The sign of that is an error no larger than the change. Other groups get no noise.
+    Weights that were quantized before lie on a grid, which the search finds again, so rounding them
+    to the nearest code would undo the change. The sign of that is an error no larger than the
+    change. Other groups get no noise.
     """
     power = groups.mean(change.reshape(-1, len(groups.weights)).T ** 2)
     is_undone = (power < (FAINT * line.scale) ** 2) & (groups.error(line) < 2 * power)
@@ -69,17 +72,17 @@ def dither_for(groups: Groups, line: Line, change: jax.Array, key: jax.Array) ->
 
 
 def fit_scale(groups: Groups, stretches: np.ndarray) -> Line:
-    """Send each group's peak near the lowest code, which lies farthest from zero, and refit by least squares."""
+    """Send each group's peak near the lowest code, the farthest from 0; refit by least squares."""
     low, high = groups.weights.min(axis=0), groups.weights.max(axis=0)
-    peak, zero = jnp.where(high > -low, high, low), jnp.zeros_like(low)
+    peak = jnp.where(high > -low, high, low)
+    zero = jnp.zeros_like(low)
 
     def refit(stretch: jax.Array) -> tuple[Line, jax.Array]:
         codes = groups.codes(Line(peak / (groups.lowest - stretch), zero))
         product = groups.mean(codes * groups.weights)
         scale = product * inverse(groups.mean(codes**2))
-        return Line(
-            scale, zero
-        ), -scale * product  # The error, less a term that all stretches share.
+        # The error, less a term that all stretches share.
+        return Line(scale, zero), -scale * product
 
     return best_of(refit, stretches)
 
@@ -90,24 +93,20 @@ def fit_scale_and_offset(
     """Spread each group's range over about all the codes, and refit by least squares."""
     low, high = groups.weights.min(axis=0), groups.weights.max(axis=0)
     ceiling = jnp.inf if offset_may_be_positive else 0
-    low, mean = jnp.minimum(low, ceiling), groups.mean(groups.weights)
+    low = jnp.minimum(low, ceiling)
+    mean = groups.mean(groups.weights)
 
     def refit(stretch: jax.Array) -> tuple[Line, jax.Array]:
         codes = groups.codes(Line((high - low) / (groups.highest + stretch), low))
         mean_code, mean_square = groups.mean(codes), groups.mean(codes**2)
-        variance, covariance = (
-            mean_square - mean_code**2,
-            groups.mean(codes * (groups.weights - mean)),
-        )
-        scale = jnp.where(
-            variance > 1e-3, covariance * inverse(variance), 0
-        )  # Below that, all codes are equal.
+        variance = mean_square - mean_code**2
+        covariance = groups.mean(codes * (groups.weights - mean))
+        # With less variance than this, all codes are equal.
+        scale = jnp.where(variance > 1e-3, covariance * inverse(variance), 0)
         offset = mean - scale * mean_code
         through_zero = (covariance + mean * mean_code) * inverse(mean_square)
-        scale, offset = (
-            jnp.where(offset > ceiling, through_zero, scale),
-            jnp.minimum(offset, ceiling),
-        )
+        scale = jnp.where(offset > ceiling, through_zero, scale)
+        offset = jnp.minimum(offset, ceiling)
         bias = scale * mean_code + offset - mean
         return Line(scale, offset), scale * (scale * variance - 2 * covariance) + bias**2
 
@@ -121,9 +120,7 @@ def best_of(attempt: Callable[[jax.Array], tuple[Line, jax.Array]], options: np.
         best: tuple[Line, jax.Array], option: jax.Array
     ) -> tuple[tuple[Line, jax.Array], None]:
         new = attempt(option)
-        return jax.tree.map(
-            lambda ours, theirs: jnp.where(new[1] < best[1], ours, theirs), new, best
-        ), None
+        return jax.tree.map(partial(jnp.where, new[1] < best[1]), new, best), None
 
     tried = jnp.asarray(options, jnp.float32)
     shape = jax.eval_shape(attempt, tried[0])[1].shape
@@ -132,7 +129,7 @@ def best_of(attempt: Callable[[jax.Array], tuple[Line, jax.Array]], options: np.
 
 
 def to_float16(values: jax.Array) -> jax.Array:
-    """Behind a barrier, or XLA on a GPU skips the rounding for whatever reads the result as float32."""
+    """Behind a barrier, or XLA on a GPU skips the rounding for what reads it as float32."""
     return jax.lax.optimization_barrier(
         jnp.clip(values, -FLOAT16_MAX, FLOAT16_MAX).astype(jnp.float16)
     )
