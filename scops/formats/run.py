@@ -1,7 +1,7 @@
-"""A run folder as a model."""
+"""A saved run as a model."""
 
-import functools
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,45 @@ from model import LoraConfig
 from scops.errors import UserError
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import place
-from scops.store.checkpoints import Checkpoint, CheckpointStore
-from scops.store.record import CHECKPOINTS, CONFIG, Base, RunRecord, run_tokenizer
+from scops.store.reading import SavedRun
+from scops.store.record import CONFIG
+
+
+def trained_model(run: SavedRun, dtype: DTypeLike | None, mesh: Mesh | None) -> LoadedModel:
+    """A run that trained every weight."""
+    params = place(run.weights["params"], dtype, mesh)
+    source = str(run.folder.resolve())
+    return LoadedModel(run.record.model, params, run.tokenizer(), source, run.fingerprint)
+
+
+def adapted_model(run: SavedRun, candidates: Iterable[LoadedModel]) -> LoadedModel:
+    """A LoRA run's adapter over the first of the candidates that is its base."""
+    assert run.record.base is not None
+    for base in candidates:
+        if base.fingerprint == run.record.base.fingerprint:
+            return dataclasses.replace(
+                base,
+                config=run.record.model,
+                tokenizer=run.tokenizer(),
+                source=str(run.folder.resolve()),
+                fingerprint=run.fingerprint,
+                lora=run.record.lora,
+                lora_params=jax.device_put(run.weights["lora"]),
+            )
+    fate = "has changed" if run.base_locations() else "is gone"
+    raise UserError(
+        f"{run.folder} is an adapter for {run.record.base.source}, which {fate}. To say where the "
+        f"original is now, run: scops train {run.folder / CONFIG} out={run.folder} "
+        "model.source=PATH"
+    )
+
+
+def run_adapter(path: Path) -> tuple[LoraConfig, dict[str, Any]]:
+    """A LoRA run's adapter alone, for use over another copy of its base."""
+    run = SavedRun.open(path)
+    if run.record.lora is None:
+        raise UserError(f"{path} trained every weight, so it has no adapter; pass it as the model")
+    return run.record.lora, jax.device_put(run.weights["lora"])
 
 
 def load_run(
@@ -24,59 +61,8 @@ def load_run(
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> LoadedModel:
-    """The newest sound checkpoint as a model; for a LoRA run, its adapter over its base."""
-    record, checkpoint = RunRecord.read(folder), _newest(folder)
-    tokenizer, source, stored = (
-        run_tokenizer(folder),
-        str(folder.resolve()),
-        checkpoint.host_weights(),
-    )
-    if record.lora and record.base:
-        base = _find_base(
-            folder, record.base, functools.partial(load_model, dtype=dtype, mesh=mesh)
-        )
-        params, adapter = base.params, jax.device_put(stored["lora"])
-        return LoadedModel(
-            record.model, params, tokenizer, source, checkpoint.fingerprint, record.lora, adapter
-        )
-    return LoadedModel(
-        record.model,
-        place(stored["params"], dtype, mesh),
-        tokenizer,
-        source,
-        checkpoint.fingerprint,
-    )
-
-
-def run_adapter(folder: Path) -> tuple[LoraConfig, dict[str, Any]]:
-    """A LoRA run's adapter alone, for use over another copy of its base."""
-    if (lora := RunRecord.read(folder).lora) is None:
-        raise UserError(
-            f"{folder} trained every weight, so it has no adapter; pass it as the model"
-        )
-    return lora, jax.device_put(_newest(folder).host_weights()["lora"])
-
-
-def _newest(folder: Path) -> Checkpoint:
-    if (checkpoint := CheckpointStore(folder / CHECKPOINTS).latest(weights_only=True)) is None:
-        raise UserError(
-            f"the run {folder} has no sound checkpoint; run its training command to make one"
-        )
-    return checkpoint
-
-
-def _find_base(folder: Path, base: Base, load_model: Callable[..., LoadedModel]) -> LoadedModel:
-    sources = [base.source]
-    if base.relative is not None:
-        places = dict.fromkeys(
-            path.resolve() for path in (folder / base.relative, Path(base.source))
-        )
-        sources = [str(path) for path in places if path.exists() and path != folder.resolve()]
-    for source in sources:
-        loaded = load_model(source, quantize=base.quantize)
-        if loaded.fingerprint == base.fingerprint:
-            return loaded
-    raise UserError(
-        f"{folder} is an adapter for {base.source}, which {'has changed' if sources else 'is gone'}. To say where "
-        f"the original is now, run: scops train {folder / CONFIG} out={folder} model.source=PATH"
-    )
+    run = SavedRun.open(folder)
+    if not (run.record.lora and run.record.base):
+        return trained_model(run, dtype, mesh)
+    options = {"dtype": dtype, "quantize": run.record.base.quantize, "mesh": mesh}
+    return adapted_model(run, (load_model(place, **options) for place in run.base_locations()))

@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from model import LoraConfig, ModelConfig, RopeScaling
 from scops.errors import UserError
-from scops.store.checkpoints import find_damage
+from scops.store.checksums import find_damage
 from scops.text import Tokenizer
 
 FORMAT_KEY = "scops_run_format"
@@ -31,6 +32,20 @@ class Base:
     fingerprint: str
     quantize: str | None = None
     relative: str | None = None  # the same path from the run folder, for when both have moved
+
+    @classmethod
+    def of(cls, source: str, fingerprint: str, quantize: str | None, run: Path) -> Self:
+        if not Path(source).is_absolute():
+            return cls(source, fingerprint, quantize)
+        relative = os.path.relpath(source, run.expanduser().resolve())
+        return cls(source, fingerprint, quantize, relative)
+
+    def locations(self, run: Path) -> list[str]:
+        """Where it may be now. Only its fingerprint can tell."""
+        if self.relative is None:
+            return [self.source]
+        places = dict.fromkeys(path.resolve() for path in (run / self.relative, Path(self.source)))
+        return [str(path) for path in places if path.exists() and path != run.resolve()]
 
 
 @dataclass(frozen=True)

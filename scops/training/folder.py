@@ -5,27 +5,25 @@ import dataclasses
 import fcntl
 import json
 import math
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scops.atomic import PARTIAL, atomically, flush, remove_drafts
 from scops.config import Config, dump_config, load_config
 from scops.errors import UserError
 from scops.store import record as run
-from scops.store.checkpoints import PARTIAL, CheckpointStore, checksums, flush
+from scops.store.checkpoints import CheckpointStore
+from scops.store.checksums import checksums
 from scops.text import Tokenizer
 from scops.training import events
 from scops.training.job import Job
 
 LOCK = ".scops-lock"
 _CLUTTER = {LOCK, ".DS_Store", "lost+found"}
-_FIRST_FILES = {
-    run.TOKENIZER,
-    run.RECORD + PARTIAL,
-}  # what a start leaves if it is killed before it writes the record
+_FIRST_FILES = {run.TOKENIZER}  # what a start leaves if it is killed before the record
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,7 @@ class RunFolder:
             return
         if self.path.is_dir():
             names = {path.name for path in self.path.iterdir()}
+            names = {name for name in names if not (LOCK in names and name.endswith(PARTIAL))}
             if names <= _CLUTTER | (_FIRST_FILES if LOCK in names else set()):
                 return
         raise UserError(
@@ -106,8 +105,9 @@ class RunFolder:
             sums = run.RunRecord.read(self.path).tokenizer_checksums
         else:
             shutil.rmtree(tokenizer, ignore_errors=True)
-            job.tokenizer.save(tokenizer)
-            flush([*tokenizer.iterdir(), tokenizer])
+            remove_drafts(tokenizer)
+            with atomically(tokenizer) as draft:
+                job.tokenizer.save(draft)
             sums = checksums(tokenizer)
         self._replace(
             run.RECORD, dataclasses.replace(job.record, tokenizer_checksums=sums).to_json()
@@ -117,7 +117,7 @@ class RunFolder:
         self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in kept))
         events.begin(self.path, step)
         self.checkpoints.path.mkdir(exist_ok=True)
-        flush([self.path])
+        flush(self.path)
 
     def log(self, line: Mapping[str, Any]) -> None:
         finite = {
@@ -137,12 +137,9 @@ class RunFolder:
         )
 
     def _replace(self, name: str, text: str) -> None:
-        partial = self.path / (name + PARTIAL)
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        remove_drafts(self.path / name)
+        with atomically(self.path / name) as draft:
+            draft.write_text(text, encoding="utf-8")
 
 
 def _identity(record: run.RunRecord, tokenizer: Tokenizer) -> dict[str, Any]:

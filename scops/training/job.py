@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from jax.sharding import Mesh
 from model import Transformer
 from scops.config import Config
 from scops.data import Batch, Dataset, open_dataset
-from scops.formats import LoadedModel, resolve_dtype
+from scops.formats import resolve_dtype
 from scops.store.record import Base, RunRecord
 from scops.text import Tokenizer
 from scops.training.chat_tokens import warn_of_untrained_chat_tokens
@@ -134,7 +133,9 @@ def prepare(
     clip_norm, accumulation = config.optimizer.clip_norm, config.train.accumulation
     step = Step(model, update, schedule, clip_norm, accumulation, loss or cross_entropy, mesh)
 
-    base = _base(config, source) if source else None
+    base = source and Base.of(
+        source.source, source.fingerprint, config.model.quantize, Path(config.out)
+    )
     order = config.seed, config.train.batch_size, config.data.seq_len
     method = config.optimizer.name, "your own" if loss else RunRecord.loss
     record = RunRecord(shape, config.lora, base, train.fingerprint, *order, *method)
@@ -153,13 +154,3 @@ def _own_optimizer_name(job: Job) -> str:
     state = jax.tree.leaves_with_path(job.state_shapes.moments)
     layout = [(jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in state]
     return f"your own ({zlib.crc32(repr(layout).encode()):08x})"
-
-
-def _base(config: Config, source: LoadedModel) -> Base:
-    is_local = Path(source.source).is_absolute()
-    relative = (
-        os.path.relpath(source.source, Path(config.out).expanduser().resolve())
-        if is_local
-        else None
-    )
-    return Base(source.source, source.fingerprint, config.model.quantize, relative)

@@ -123,7 +123,7 @@ def train(
 def _find_start(job: Job, folder: RunFolder) -> int:
     """The step of the newest sound checkpoint, or 0, if the run can go on from there."""
     folder.require_same_run(job)
-    checkpoint = folder.checkpoints.latest()
+    checkpoint = folder.checkpoints.recover()
     start = checkpoint.step if checkpoint else 0
     if start > job.steps:
         raise UserError(

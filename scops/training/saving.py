@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
+from scops.atomic import flush
 from scops.errors import UserError
-from scops.store.checkpoints import Checkpoint, flush
+from scops.store.checkpoints import Checkpoint
 from scops.store.record import METRICS
 from scops.training import cluster
 from scops.training.folder import RunFolder
@@ -54,9 +55,8 @@ class Saver:
 
     def _finish(self, step: int, finish: Callable[[], None]) -> None:
         with self._explaining_failure(step):
-            flush(
-                [self._folder.path / METRICS]
-            )  # No step that a checkpoint covers is ever logged again.
+            # No step that a checkpoint covers is ever logged again.
+            flush(self._folder.path / METRICS)
             finish()
         self._prune()
 

@@ -12,7 +12,7 @@ import pytest
 from scops import load
 from scops.config import load_config
 from scops.formats import load_model
-from scops.store.checkpoints import checksums
+from scops.store.checksums import checksums
 from scops.training import train
 
 

@@ -173,7 +173,7 @@ def test_inference_falls_back_from_a_damaged_checkpoint(run, caplog):
     earlier = checkpoints.Checkpoint(run / "checkpoints/8").host_weights()["params"]
     flip_a_bit(largest(run / "checkpoints/12/weights"))
     jax.tree.map(np.testing.assert_array_equal, load_model(run).params, earlier)
-    assert "damaged" in caplog.text and saved(run) == ["12.damaged-1", "8"]
+    assert "damaged" in caplog.text and saved(run) == ["12", "8"]
 
     largest(run / "checkpoints/8/weights").write_bytes(b"")
     with pytest.raises(UserError, match="no sound checkpoint"):
