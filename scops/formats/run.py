@@ -20,8 +20,7 @@ from scops.store.record import CONFIG
 def trained_model(run: SavedRun, dtype: DTypeLike | None, mesh: Mesh | None) -> LoadedModel:
     """A run that trained every weight."""
     params = place(run.weights["params"], dtype, mesh)
-    source = str(run.folder.resolve())
-    return LoadedModel(run.record.model, params, run.tokenizer(), source, run.fingerprint)
+    return LoadedModel(run.record.model, params, run.tokenizer(), run.source, run.fingerprint)
 
 
 def adapted_model(run: SavedRun, candidates: Iterable[LoadedModel]) -> LoadedModel:
@@ -33,7 +32,7 @@ def adapted_model(run: SavedRun, candidates: Iterable[LoadedModel]) -> LoadedMod
                 base,
                 config=run.record.model,
                 tokenizer=run.tokenizer(),
-                source=str(run.folder.resolve()),
+                source=run.source,
                 fingerprint=run.fingerprint,
                 lora=run.record.lora,
                 lora_params=jax.device_put(run.weights["lora"]),

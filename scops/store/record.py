@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from model import LoraConfig, ModelConfig, RopeScaling
 from scops.errors import UserError
+from scops.store.checkpoints import Checkpoint, CheckpointStore
 from scops.store.checksums import find_damage
 from scops.text import Tokenizer
 
@@ -22,6 +23,7 @@ CONFIG = "config.yaml"
 TOKENIZER = "tokenizer"
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
+BASE = "base"
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,34 @@ class Base:
 
     @classmethod
     def of(cls, source: str, fingerprint: str, quantize: str | None, run: Path) -> Self:
+        """A source that is itself a run is named by its checkpoint, since it may train on."""
         if not Path(source).is_absolute():
             return cls(source, fingerprint, quantize)
-        relative = os.path.relpath(source, run.expanduser().resolve())
-        return cls(source, fingerprint, quantize, relative)
+        if checkpoint := _checkpoint_in(Path(source), fingerprint):
+            source = str(checkpoint.path)
+        return cls(
+            source, fingerprint, quantize, os.path.relpath(source, run.expanduser().resolve())
+        )
+
+    def places(self, run: Path) -> list[Path]:
+        """Where it was, seen from the run and from the root; then the run's own links to it."""
+        if self.relative is None:
+            return []
+        paths = (path.resolve() for path in (run / self.relative, Path(self.source), run / BASE))
+        return [path for path in dict.fromkeys(paths) if path != run.resolve()]
+
+    def checkpoint(self, run: Path) -> Checkpoint | None:
+        """If it is another run's checkpoint, and can still be found."""
+        found = (_checkpoint_in(place, self.fingerprint) for place in self.places(run))
+        return next(filter(None, found), None)
 
     def locations(self, run: Path) -> list[str]:
-        """Where it may be now. Only its fingerprint can tell."""
+        """The MODELs that it may be now. Only its fingerprint can tell."""
         if self.relative is None:
             return [self.source]
-        places = dict.fromkeys(path.resolve() for path in (run / self.relative, Path(self.source)))
-        return [str(path) for path in places if path.exists() and path != run.resolve()]
+        if checkpoint := self.checkpoint(run):
+            return [str(checkpoint.path)]
+        return [str(place) for place in self.places(run) if place.exists()]
 
 
 @dataclass(frozen=True)
@@ -89,6 +108,25 @@ def is_run(folder: Path) -> bool:
         return False
     with path.open("rb") as file:
         return FORMAT_KEY.encode() in file.read(4096)
+
+
+def run_folder(path: Path) -> Path | None:
+    """The run that `RUN` or `RUN/checkpoints/STEP` names, or None for any other path."""
+    if is_run(path):
+        return path
+    store = path.resolve().parent
+    is_step = store.name == CHECKPOINTS and path.resolve().name.isdecimal()
+    return store.parent if is_step and is_run(store.parent) else None
+
+
+def _checkpoint_in(path: Path, fingerprint: str) -> Checkpoint | None:
+    """The checkpoint with this fingerprint, if the path names a run that still has it."""
+    folder = run_folder(path)
+    for checkpoint in CheckpointStore(folder / CHECKPOINTS).all() if folder else []:
+        with contextlib.suppress(FileNotFoundError):  # Its trainer has just pruned it.
+            if checkpoint.fingerprint == fingerprint:
+                return checkpoint
+    return None
 
 
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
