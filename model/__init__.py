@@ -1,7 +1,8 @@
-"""One Flax transformer for Llama, Mistral, SmolLM2, Qwen2 and Qwen3."""
+"""One Flax transformer for every family in `model.families`."""
 
 from model.cache import KVCache
-from model.config import LoraConfig, ModelConfig, RopeScaling
+from model.config import DeltaRuleConfig, ModelConfig, RopeScaling
+from model.lora import LoraConfig
 from model.transformer import Transformer
 
-__all__ = ["KVCache", "LoraConfig", "ModelConfig", "RopeScaling", "Transformer"]
+__all__ = ["DeltaRuleConfig", "KVCache", "LoraConfig", "ModelConfig", "RopeScaling", "Transformer"]

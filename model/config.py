@@ -1,16 +1,30 @@
 """What tells one transformer from another."""
 
-import math
 from dataclasses import dataclass
 
+from model.families import FAMILIES, Family
+from model.lora import LORA_TARGETS  # noqa: F401 (until its users import it from model.lora)
+
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+MIXERS = ("attention", "window", "delta_rule")
 ROPE_SCALINGS = ("linear", "llama3", "yarn", "divisors")
-LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def _require_positive(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and not value > 0:
+            raise ValueError(f"{name} must be positive, not {value}")
+
+
+def _require_known(what: str, name: str, known: tuple[str, ...]) -> None:
+    if name not in known:
+        raise ValueError(f"{what} {name!r} is not supported; these are: {', '.join(known)}")
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """How RoPE's frequencies are slowed to reach past the length that a model was first trained on."""
+    """How RoPE's frequencies are slowed, to reach past the length of a model's first training."""
 
     type: str
     factor: float = 1.0
@@ -23,14 +37,73 @@ class RopeScaling:
     divisors: tuple[float, ...] = ()  # one for each frequency, which is how a GGUF stores llama3
 
     def __post_init__(self) -> None:
-        if self.type not in ROPE_SCALINGS:
-            raise ValueError(
-                f"RoPE scaling {self.type!r} is not supported; these are: {', '.join(ROPE_SCALINGS)}"
-            )
+        _require_known("RoPE scaling", self.type, ROPE_SCALINGS)
         if not self.factor > 0:
             raise ValueError(f"the RoPE scaling factor must be positive, not {self.factor}")
         if self.type in ("llama3", "yarn") and self.original_length < 1:
             raise ValueError(f"RoPE scaling {self.type!r} needs original_length")
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # a token sees this many, itself included
+    bias: bool = False  # on Q, K and V
+    qk_norm: bool = False
+    gated: bool = False  # `q_proj` gives each head a query, and then a gate for its output
+
+    def weights(self, width: int) -> int:
+        return width * self.head_dim * ((2 + self.gated) * self.heads + 2 * self.kv_heads)
+
+    def flops_per_token(self, length: int) -> float:
+        """Of the scores and their values, forward and backward."""
+        window = min(self.window or length, length)
+        mean_keys = window * (1 - window / (2 * length))
+        return 12 * self.heads * self.head_dim * mean_keys
+
+
+@dataclass(frozen=True)
+class DeltaRuleConfig:
+    """Gated DeltaNet. Value head j reads and writes with key head j mod `key_heads`."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int = 128
+    value_dim: int = 128
+    conv_width: int = 4
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
+        if self.value_heads % self.key_heads:
+            raise ValueError(
+                f"value_heads ({self.value_heads}) must be a multiple of "
+                f"key_heads ({self.key_heads})"
+            )
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: the queries, the keys, then the values."""
+        return 2 * self.key_width + self.value_width
+
+    def weights(self, width: int) -> int:
+        return width * (self.channels + 2 * self.value_width + 2 * self.value_heads)
+
+    def flops_per_token(self, length: int) -> float:
+        """Of two reads and a write of the state, forward and backward."""
+        return 18 * self.value_width * self.key_dim
+
+
+type MixerConfig = AttentionConfig | DeltaRuleConfig
 
 
 @dataclass(frozen=True)
@@ -48,77 +121,84 @@ class ModelConfig:
     norm_eps: float = 1e-6
     rope_theta: float = 10_000.0
     rope_scaling: RopeScaling | None = None
+    rope_dim: int | None = None  # RoPE turns this many of a head's values; None is all
+    mixers: tuple[str, ...] = ()  # of MIXERS, repeated over the layers; empty is the family's
+    sliding_window: int | None = None
+    delta_rule: DeltaRuleConfig | None = None  # None is a head of 128 for each 128 of the width
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
-            known = ", ".join(ARCHITECTURES)
-            raise ValueError(
-                f"the architecture {self.architecture!r} is not supported; these are: {known}"
-            )
-        sizes = (
-            "vocab_size",
-            "width",
-            "layers",
-            "heads",
-            "kv_heads",
-            "head_dim",
-            "ffn_width",
-            "max_length",
-        )
-        for name in (*sizes, "norm_eps", "rope_theta"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+        _require_known("the architecture", self.architecture, tuple(FAMILIES))
+        _require_positive(self, "vocab_size", "width", "layers", "ffn_width", "max_length")
+        _require_positive(self, "heads", "kv_heads", "head_dim", "sliding_window")
+        _require_positive(self, "norm_eps", "rope_theta", "rope_dim")
         if self.heads % self.kv_heads:
             raise ValueError(
                 f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
             )
-        if self.head_dim % 2:
-            raise ValueError(f"head_dim ({self.head_dim}) must be even, because RoPE turns pairs")
-        scaling = self.rope_scaling
-        if scaling and scaling.type == "divisors" and len(scaling.divisors) != self.head_dim // 2:
-            raise ValueError(
-                f"RoPE needs {self.head_dim // 2} divisors, not {len(scaling.divisors)}"
-            )
+        self._check_rope()
+        self._check_mixers()
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.architecture]
 
     @property
     def qkv_bias(self) -> bool:
-        return self.architecture == "qwen2"
+        return self.family.qkv_bias
 
     @property
     def qk_norm(self) -> bool:
-        return self.architecture == "qwen3"
-
-    def flops_per_token(self, length: int, *, frozen: bool = False) -> float:
-        """Forward plus backward, with causal attention at half the square and nothing recomputed."""
-        attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)
-        weights = (
-            self.layers * (attention + 3 * self.width * self.ffn_width)
-            + self.width * self.vocab_size
-        )
-        return (
-            4 if frozen else 6
-        ) * weights + 6 * self.layers * self.heads * self.head_dim * length
-
-
-@dataclass(frozen=True)
-class LoraConfig:
-    """Each targeted layer computes `W x + alpha / rank * B A x`."""
-
-    rank: int = 16
-    alpha: float = 32.0
-    targets: tuple[str, ...] = LORA_TARGETS
-
-    def __post_init__(self) -> None:
-        if self.rank < 1:
-            raise ValueError(f"the LoRA rank must be positive, not {self.rank}")
-        if not 0 < self.alpha < math.inf:
-            raise ValueError(f"the LoRA alpha must be positive and finite, not {self.alpha}")
-        unknown = [target for target in self.targets if target not in LORA_TARGETS]
-        if unknown or not self.targets:
-            raise ValueError(
-                f"the LoRA targets {unknown} match no layer; choose from {', '.join(LORA_TARGETS)}"
-            )
+        return self.family.qk_norm
 
     @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+    def rotary_dim(self) -> int:
+        return self.rope_dim or self.head_dim
+
+    @property
+    def pattern(self) -> tuple[str, ...]:
+        """The mixers in force. Unless they are named, a sliding window is on all attention."""
+        attention = "window" if self.sliding_window else "attention"
+        usual = tuple(attention if name == "attention" else name for name in self.family.mixers)
+        return self.mixers or usual
+
+    def mixer(self, layer: int) -> MixerConfig:
+        name = self.pattern[layer % len(self.pattern)]
+        if name == "delta_rule":
+            heads = max(self.width // 128, 1)
+            return self.delta_rule or DeltaRuleConfig(heads, heads)
+        return AttentionConfig(
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            window=self.sliding_window if name == "window" else None,
+            bias=self.qkv_bias,
+            qk_norm=self.qk_norm,
+            gated=self.family.gated_attention,
+        )
+
+    def flops_per_token(self, length: int, *, frozen: bool = False) -> float:
+        """Forward plus backward, with only the visible scores, and nothing recomputed."""
+        mixers = [self.mixer(layer) for layer in range(self.layers)]
+        weights = sum(mixer.weights(self.width) for mixer in mixers)
+        weights += self.width * (3 * self.layers * self.ffn_width + self.vocab_size)
+        mixing = sum(mixer.flops_per_token(length) for mixer in mixers)
+        return (4 if frozen else 6) * weights + mixing
+
+    def _check_rope(self) -> None:
+        name = "rope_dim" if self.rope_dim else "head_dim"
+        if self.rotary_dim % 2:
+            raise ValueError(f"{name} ({self.rotary_dim}) must be even, because RoPE turns pairs")
+        if self.rotary_dim > self.head_dim:
+            raise ValueError(f"rope_dim ({self.rope_dim}) is past head_dim ({self.head_dim})")
+        scaling = self.rope_scaling
+        pairs = self.rotary_dim // 2
+        if scaling and scaling.type == "divisors" and len(scaling.divisors) != pairs:
+            raise ValueError(f"RoPE needs {pairs} divisors, not {len(scaling.divisors)}")
+
+    def _check_mixers(self) -> None:
+        for name in self.mixers:
+            _require_known("the mixer", name, MIXERS)
+        if ("window" in self.pattern) != bool(self.sliding_window):
+            raise ValueError("sliding_window and the mixer 'window' each need the other")
+        if self.delta_rule and "delta_rule" not in self.pattern:
+            raise ValueError("delta_rule is set, but no layer has that mixer")

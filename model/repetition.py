@@ -1,4 +1,4 @@
-"""Tracing a layer once, however deep the model is. XLA inlines the calls, so only the wait for the program changes."""
+"""Running a stack of layers: traced once for each kind, and paced when they are in shards."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,37 +8,40 @@ import flax.linen as nn
 import jax
 from flax.linen.module import _global_interceptor_stack as interceptors
 
-from model.sharding import paced
+from model.sharding import is_sharded, paced
 
 
-def traced_once(layers: Sequence[nn.Module], x: jax.Array) -> Sequence[Callable[..., Any]]:
-    """The layers, as calls to one jitted function. Those with the same fields and types of weights share a trace.
+def layer_calls(layers: Sequence[nn.Module], x: jax.Array) -> Sequence[Callable[..., Any]]:
+    """The layers as functions, to be called in order.
 
-    Each still runs for itself if Flax is collecting, intercepting or handing out keys, or if the input `x` has values.
+    Those with the same fields and types of weights share a trace. XLA inlines the calls, so only
+    the wait for the program changes. Each runs for itself if Flax is collecting, intercepting or
+    handing out keys, or if the input `x` has values.
     """
     scope = layers[0].scope
-    if (
-        not scope
-        or scope.mutable
-        or scope.rngs
-        or interceptors
-        or not isinstance(x, jax.core.Tracer)
-    ):
+    assert scope
+    is_watched = scope.mutable or scope.rngs or interceptors
+    is_shared = isinstance(x, jax.core.Tracer) and not is_watched
+    variables = [layer.variables for layer in layers] + [{}]
+    if not is_shared and not is_sharded(variables):
         return layers
 
-    @functools.partial(
-        jax.jit, static_argnums=0
-    )  # Made anew for each pass, so that no trace outlives an edit.
+    # Made anew for each pass, so that no trace outlives an edit.
+    @functools.partial(jax.jit, static_argnums=0)
     def shared(unbound: nn.Module, *arguments: Any) -> Any:
         return unbound.apply(*arguments)
 
-    variables = [layer.variables for layer in layers] + [{}]
-
     def call(index: int, x: jax.Array, *arguments: Any) -> Any:
+        layer, own = layers[index], variables[index]
         variables[index + 1], x = paced(variables[index + 1], x)
-        with jax.named_scope(str(layers[index].name)):
-            return shared(
-                layers[index].clone(parent=None, name=None), variables[index], x, *arguments
-            )
+        if not is_shared:
+            with_paced = nn.map_variables(_call, "params", lambda _: {"params": own["params"]})
+            return with_paced(layer, x, *arguments)
+        with jax.named_scope(str(layer.name)):
+            return shared(layer.clone(parent=None, name=None), own, x, *arguments)
 
     return [functools.partial(call, index) for index in range(len(layers))]
+
+
+def _call(layer: Any, *arguments: Any) -> Any:
+    return layer(*arguments)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, in Hugging Face's layout: value i pairs with value i + head_dim / 2."""
+"""Rotary position embeddings, as Hugging Face pairs them: value i with value i + dim / 2."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from model.config import ModelConfig
 
 
 class Rotation(NamedTuple):
-    """Both are float32 [batch, length, head_dim / 2]: bfloat16 cannot tell position 4095 from 4096."""
+    """Both are [batch, length, dim / 2], in float32: bfloat16 cannot tell 4095 from 4096."""
 
     cos: jax.Array
     sin: jax.Array
@@ -20,24 +20,24 @@ class Rotation(NamedTuple):
     def at(cls, positions: jax.Array, config: ModelConfig) -> "Rotation":
         frequencies = (_plain_frequencies(config) / frequency_divisors(config)).astype(np.float32)
         angles = positions[..., None].astype(jnp.float32) * frequencies
-        # The barrier keeps XLA from working the table out again inside every layer.
-        return jax.lax.optimization_barrier(
-            cls(*(wave(angles) * _amplitude(config) for wave in (jnp.cos, jnp.sin)))
-        )
+        table = cls(jnp.cos(angles) * _amplitude(config), jnp.sin(angles) * _amplitude(config))
+        return jax.lax.optimization_barrier(table)  # Or XLA computes it again in every layer.
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Turn x [batch, length, heads, head_dim]."""
+        """Turn the first `dim` values of each head of x [batch, length, heads, head_dim]."""
+        dim = 2 * self.cos.shape[-1]
+        if dim < x.shape[-1]:
+            return jnp.concatenate([self(x[..., :dim]), x[..., dim:]], axis=-1)
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-        cos, sin = (
-            self.cos[:, :, None, None],
-            self.sin[:, :, None, None] * np.array([[-1], [1]], np.float32),
-        )
+        cos = self.cos[:, :, None, None]
+        sin = self.sin[:, :, None, None] * np.array([[-1], [1]], np.float32)
         return (halves * cos + jnp.flip(halves, axis=-2) * sin).reshape(x.shape).astype(x.dtype)
 
 
 def frequency_divisors(config: ModelConfig) -> np.ndarray:
-    """By how much the scaling slows each frequency: 1 for those that it keeps, `factor` for the slowest."""
-    scaling, pairs = config.rope_scaling, config.head_dim // 2
+    """By how much the scaling slows each frequency: from 1 for the fastest, to its factor."""
+    scaling = config.rope_scaling
+    pairs = config.rotary_dim // 2
     if scaling is None:
         return np.ones(pairs)
     if scaling.type == "divisors":
@@ -56,13 +56,13 @@ def frequency_divisors(config: ModelConfig) -> np.ndarray:
             )
 
         first = max(math.floor(pair_that_makes(scaling.beta_fast)), 0)
-        last = min(math.ceil(pair_that_makes(scaling.beta_slow)), config.head_dim - 1)
+        last = min(math.ceil(pair_that_makes(scaling.beta_slow)), config.rotary_dim - 1)
         kept = 1 - np.clip((np.arange(pairs) - first) / max(last - first, 1e-3), 0, 1)
     return 1 / (kept + (1 - kept) / scaling.factor)
 
 
 def _plain_frequencies(config: ModelConfig) -> np.ndarray:
-    return config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    return config.rope_theta ** -(np.arange(0, config.rotary_dim, 2) / config.rotary_dim)
 
 
 def _amplitude(config: ModelConfig) -> float:

@@ -1,7 +1,8 @@
 """How a training step is spread over a mesh of devices.
 
-Each device runs the whole model on its own rows, inside one `shard_map`. So the kernels see plain local arrays, and
-no activation ever leaves its device. A matrix is stored in shards, and gathered by the layer that uses it.
+Each device runs the whole model on its own rows, inside one `shard_map`. So the kernels see plain
+local arrays, and no activation ever leaves its device. A matrix is stored in shards, and gathered
+by the layer that uses it.
 """
 
 import dataclasses
@@ -15,12 +16,13 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-DATA, FSDP = AXES = "data", "fsdp"
-ROWS, WHOLE = PartitionSpec(AXES), PartitionSpec()
+AXES = DATA, FSDP = "data", "fsdp"
+ROWS = PartitionSpec(AXES)
+WHOLE = PartitionSpec()
 
 
 def mesh_of(devices: Sequence[Any], data: int, fsdp: int) -> Mesh:
-    """Over the first of the devices. What lies outside the `shard_map`, the optimizer, is left to XLA to split."""
+    """Over the first of the devices. XLA itself splits the optimizer, outside the `shard_map`."""
     return Mesh(
         np.reshape(devices[: data * fsdp], (data, fsdp)), AXES, (AxisType.Auto, AxisType.Auto)
     )
@@ -29,8 +31,8 @@ def mesh_of(devices: Sequence[Any], data: int, fsdp: int) -> Mesh:
 def specs[Tree](tree: Tree, mesh: Mesh) -> Tree:
     """How each array of the variables, or of an optimizer's state, is split.
 
-    Matrices, dense or packed, go along their first axis that `fsdp` divides. Vectors and adapters stay whole, since
-    they are too small to be worth a gather.
+    Matrices, dense or packed, go along their first axis that `fsdp` divides. Vectors and adapters
+    stay whole, since they are too small to be worth a gather.
     """
 
     def spec(path: jax.tree_util.KeyPath, leaf: Any) -> PartitionSpec:
@@ -47,7 +49,7 @@ def shardings[Tree](tree: Tree, mesh: Mesh) -> Tree:
 
 
 def distribute(tree: Any, mesh: Mesh, dtype: DTypeLike | None = None) -> Any:
-    """Give each of this process's devices a copy of its shard. Of a mapped file, only those parts are read."""
+    """Copy to each local device its shard. Of a mapped file, only those parts are read."""
 
     def one(leaf: Any, sharding: NamedSharding) -> jax.Array:
         if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
@@ -76,7 +78,7 @@ def sum_over_devices(
     batch: Any,
     out_specs: Any = WHOLE,
 ) -> Any:
-    """The sum of `function(variables, rows)` over each device's rows of the batch. Gradients stay in shards."""
+    """The sum of `function(variables, rows)` over each device's rows. Gradients stay in shards."""
     in_specs = specs(variables, mesh)
 
     def mark(array: jax.Array, spec: PartitionSpec) -> Shard | jax.Array:
@@ -91,7 +93,7 @@ def sum_over_devices(
             total, function(jax.tree.map(mark, variables, in_specs), rows), is_leaf=_is_shard
         )
 
-    # Unchecked, JAX adds no sums of its own: the above are all, and come once however many parts are accumulated.
+    # Unchecked, JAX adds no sums of its own, so gradients cross once for all the micro-batches.
     mapped = jax.shard_map(
         on_device, mesh=mesh, in_specs=(in_specs, ROWS), out_specs=out_specs, check_vma=False
     )
@@ -108,18 +110,21 @@ def gathered(weight: Any, dtype: DTypeLike) -> Any:
 
 
 def paced(later: Any, x: jax.Array) -> tuple[Any, jax.Array]:
-    """Tie the next layer's shards to this layer's input, which keeps the traffic within a layer of the arithmetic.
+    """Tie the next layer's shards to this layer's input, so that traffic keeps pace with compute.
 
-    They are gathered no sooner than x is made, and their gradients are scattered before x's is used. Left to itself,
-    XLA puts the scatters off, and holds many layers' whole gradients.
+    They are gathered no sooner than x is made, and their gradients are scattered before x's is
+    used. Left to itself, XLA puts the scatters off, and holds many layers' whole gradients.
     """
-    is_sharded = any(map(_is_shard, jax.tree.leaves(later, _is_shard)))
-    return lax.optimization_barrier((later, x)) if is_sharded else (later, x)
+    return lax.optimization_barrier((later, x)) if is_sharded(later) else (later, x)
+
+
+def is_sharded(tree: Any) -> bool:
+    return any(map(_is_shard, jax.tree.leaves(tree, _is_shard)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _gather_as(dtype: DTypeLike, axis: int, array: jax.Array) -> jax.Array:
-    """A float32 weight travels as the 16 bits that will be used, but its gradient is summed in float32."""
+    """A float32 weight travels in the dtype of its use, but its gradient is summed in float32."""
     return _gather(array.astype(dtype), axis).astype(array.dtype)
 
 

@@ -2,7 +2,8 @@
 
 from pallas_ops.attention import flash_attention
 from pallas_ops.cache_attention import cache_attention
-from pallas_ops.cross_entropy import linear_cross_entropy
+from pallas_ops.cross_entropy import linear_cross_entropy, token_log_probs
+from pallas_ops.delta_rule import gated_delta_rule
 from pallas_ops.norm import rms_norm
 from pallas_ops.quantized import QuantizedWeight, quantized_matmul
 
@@ -10,7 +11,9 @@ __all__ = [
     "QuantizedWeight",
     "cache_attention",
     "flash_attention",
+    "gated_delta_rule",
     "linear_cross_entropy",
     "quantized_matmul",
     "rms_norm",
+    "token_log_probs",
 ]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from model import ModelConfig, Transformer, transformer
+from model import ModelConfig, Transformer, feed_forward
 
 TOKENS = np.arange(12).reshape(2, 6)
 
@@ -31,7 +31,7 @@ def test_the_shared_trace_gives_each_layer_its_own_weights(model, variables):
 
 def test_a_deep_model_traces_two_layers_and_sees_an_edit_to_them(model, variables, monkeypatch):
     before, calls = logits(model, variables), []
-    monkeypatch.setattr(transformer, "swiglu", lambda gate, up: calls.append(1) or gate * up)
+    monkeypatch.setattr(feed_forward, "swiglu", lambda gate, up: calls.append(1) or gate * up)
     assert not np.allclose(logits(model, variables), before, atol=1e-6)
     assert len(calls) == 2  # The first layer has no residual stream yet.
 

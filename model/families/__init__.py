@@ -1,0 +1,12 @@
+"""The families of models, one file each."""
+
+from model.families.family import Family
+from model.families.llama import LLAMA
+from model.families.mistral import MISTRAL
+from model.families.qwen2 import QWEN2
+from model.families.qwen3 import QWEN3
+from model.families.qwen3_5 import QWEN3_5
+
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_5)
+}

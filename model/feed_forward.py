@@ -1,0 +1,24 @@
+"""The part of a layer that works on each token alone."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from model.layers import Layer, Linear, project
+
+
+class SwiGLU(Layer):
+    def setup(self) -> None:
+        spec, config = self.spec, self.spec.config
+        self.gate_proj = Linear(spec, config.width, config.ffn_width)
+        self.up_proj = Linear(spec, config.width, config.ffn_width)
+        self.down_proj = Linear(spec, config.ffn_width, config.width, init_std=spec.output_std)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        # The backward pass reads gate and up anyway, so it recomputes their product.
+        return nn.remat(lambda down, gate, up: down(swiglu(gate, up)))(self.down_proj, gate, up)
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)

@@ -1,0 +1,101 @@
+"""The gated delta rule in plain JAX, a chunk of tokens at a time.
+
+Within a chunk, what each token writes depends on what the earlier ones wrote. That is a triangular
+system, which is solved for all the chunks at once. Only the state is carried from one to the next.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from pallas_ops.precision import contract
+
+CHUNK = 64
+
+
+def step(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    log_decay: jax.Array,
+    beta: jax.Array,
+    state: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The definition, for one token. The arrays are float32, and start with [batch, heads]."""
+    state = state * jnp.exp(log_decay)[..., None, None]
+    recalled = (k[..., None] * state).sum(axis=-2)
+    written = beta[..., None] * (v - recalled)
+    state = state + k[..., None] * written[..., None, :]
+    return (q[..., None] * state).sum(axis=-2), state
+
+
+def delta_rule(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    log_decay: jax.Array,
+    beta: jax.Array,
+    state: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """q and k come normalized. A `log_decay` of minus infinity empties the state."""
+    batch, length, heads, _ = v.shape
+    q, k = (jnp.tile(x, (1, 1, heads // x.shape[2], 1)) for x in (q, k))
+    inputs = [x.astype(jnp.float32) for x in (q, k, v, log_decay, beta)]
+    if length == 1:
+        out, state = step(*(x[:, 0] for x in inputs), state)  # type: ignore[call-arg]
+        return out[:, None].astype(v.dtype), state
+    out, state = _chunked(*map(_in_chunks, inputs), state)  # type: ignore[call-arg]
+    out = out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *v.shape[2:])
+    return out[:, :length].astype(v.dtype), state
+
+
+def _in_chunks(x: jax.Array) -> jax.Array:
+    """[batch, length, heads, ...] as [chunks, batch, heads, CHUNK, ...]. Zeros change no state."""
+    padding = [(0, -size % CHUNK if axis == 1 else 0) for axis, size in enumerate(x.shape)]
+    chunks = jnp.pad(x, padding).reshape(len(x), -1, CHUNK, *x.shape[2:])
+    return chunks.swapaxes(0, 1).swapaxes(2, 3)
+
+
+@jax.checkpoint
+def _chunked(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    log_decay: jax.Array,
+    beta: jax.Array,
+    state: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    between = _decay_between(log_decay)
+    from_start = jnp.exp(log_decay.cumsum(axis=-1))[..., None]
+    to_end = between[..., -1, :, None]
+    beta = beta[..., None]
+    overlaps = jnp.tril(beta * contract("...id,...jd->...ij", k, k) * between, -1)
+    identity = jnp.broadcast_to(jnp.eye(CHUNK, dtype=jnp.float32), overlaps.shape)
+    inverse = solve_triangular(overlaps, identity, lower=True, unit_diagonal=True)
+    scores = contract("...id,...jd->...ij", q, k) * between
+
+    def through_chunk(
+        state: jax.Array, chunk: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, jax.Array]:
+        q, k, v, beta, from_start, to_end, inverse, scores = chunk
+        recalled = from_start * _matmul(k, state)
+        written = _matmul(inverse, beta * (v - recalled))
+        out = from_start * _matmul(q, state) + _matmul(scores, written)
+        return from_start[..., -1:, :] * state + _matmul(k.mT, to_end * written), out
+
+    chunks = q, k, v, beta, from_start, to_end, inverse, scores
+    state, out = jax.lax.scan(jax.checkpoint(through_chunk), state, chunks)
+    return out, state
+
+
+def _decay_between(log_decay: jax.Array) -> jax.Array:
+    """[..., i, j]: what is left at token i of what token j wrote, and 0 for j after i.
+
+    Each is summed for itself. A difference of running sums would lose digits after a sharp decay.
+    """
+    is_later = jnp.tri(CHUNK, k=-1, dtype=bool)
+    return jnp.tril(jnp.exp(jnp.where(is_later, log_decay[..., None], 0).cumsum(axis=-2)))
+
+
+def _matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    return contract("...ij,...jk->...ik", left, right)
