@@ -20,13 +20,19 @@ def matmuls(
     """`x @ weight.T` for each weight. For a few rows, the packed ones share a kernel."""
     packed = [weight for weight in weights if is_packed(weight)]
     products = iter(quantized_matmuls(x, packed, implementation=implementation) if packed else ())
-    # The copies compile to nothing. They nest the sum for x's gradient, so that XLA folds each
-    # add into a matmul.
-    copies = itertools.accumulate(weights[1:], lambda x, _: x.copy(), initial=x)
     return [
         next(products) if isinstance(weight, QuantizedWeight) else dense_matmul(x, weight)
-        for weight, x in zip(weights, list(copies), strict=True)
+        for weight, x in zip(weights, fan_out(x, len(weights)), strict=True)
     ]
+
+
+def fan_out(x: jax.Array, count: int) -> list[jax.Array]:
+    """`x` for each of `count` products.
+
+    The copies compile to nothing. They nest the sum for x's gradient, so that XLA folds each add
+    into a matmul.
+    """
+    return list(itertools.accumulate(range(count - 1), lambda x, _: x.copy(), initial=x))
 
 
 def take(weight: Weight, rows: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:

@@ -14,9 +14,8 @@ from pallas_ops.quantized.weight import QuantizedWeight, is_packed
 
 __all__ = ["QuantizedWeight", "is_packed", "quantized_matmul", "quantized_matmuls"]
 
-MATVEC_ROWS = (
-    4 * MAX_VECTORS
-)  # Beyond this, reading the weights again for every 8 rows costs more than expanding them.
+# Beyond this, reading the weights again for every 8 rows costs more than expanding them.
+MATVEC_ROWS = 4 * MAX_VECTORS
 
 
 def quantized_matmul(
@@ -24,7 +23,8 @@ def quantized_matmul(
 ) -> jax.Array:
     """`x @ weight.T` for x [..., columns], in the dtype of x, summed in float32.
 
-    It has a gradient for x, and keeps only the packed weight for it. `implementation` is auto, pallas, triton or xla.
+    It has a gradient for x, and keeps only the packed weight for it.
+    `implementation` is auto, pallas, triton or xla.
     """
     return quantized_matmuls(x, [weight], implementation=implementation)[0]
 
@@ -32,12 +32,12 @@ def quantized_matmul(
 def quantized_matmuls(
     x: jax.Array, weights: Sequence[QuantizedWeight], *, implementation: str = "auto"
 ) -> list[jax.Array]:
-    """`quantized_matmul` with each weight, of any mix of types. A few rows take one kernel for them all."""
+    """`quantized_matmul` with each weight, of any types. A few rows take one kernel for all."""
     if not all(map(is_packed, weights)):
         raise TypeError("a weight must be a QuantizedWeight; for a dense one, use x @ weight.T")
     if any(x.shape[-1:] != weight.shape[1:] for weight in weights):
         raise ValueError(
-            f"x {x.shape} must end in the columns of the weights {[weight.shape for weight in weights]}"
+            f"x {x.shape} must end in the columns of the weights {[w.shape for w in weights]}"
         )
     obstacle = dtype_obstacle(x.dtype)
     chosen = choose(
@@ -52,7 +52,7 @@ def quantized_matmuls(
 def expand(weight: QuantizedWeight, before: jax.Array) -> jax.Array:
     """The dense weight, made just before it meets `before`.
 
-    Without the barriers XLA would expand every weight early, or once for both passes, and hold them all.
+    Without the barriers XLA would expand every weight early, or once for both passes, and hold all.
     """
     weight, before = jax.lax.optimization_barrier((weight, before))
     return jax.lax.optimization_barrier(weight.dequantize(before.dtype))

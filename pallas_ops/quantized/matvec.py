@@ -18,17 +18,17 @@ from pallas_ops.mosaic import Index, Ref, fetch, filled, kernel, load, store, ti
 from pallas_ops.quantized.kinds import KINDS
 from pallas_ops.quantized.products import SUMS, add_products, by_vector, load_operands
 from pallas_ops.quantized.ptx import FRAGMENT
-from pallas_ops.quantized.weight import (
+from pallas_ops.quantized.tiles import (
     SLICE,
     STEP_TILES,
     STRIP,
     TILE_COLUMNS,
-    QuantizedWeight,
+    TILE_SLICES,
     Tiles,
     strip_span,
 )
+from pallas_ops.quantized.weight import QuantizedWeight
 
-TILE_SLICES = TILE_COLUMNS // SLICE
 STAGES = 2
 MANY_STRIPS = 600  # Fewer than this do not fill the card unless each has two warpgroups.
 

@@ -1,10 +1,12 @@
 """One warp's tile of codes times up to eight vectors, for every type in `kinds.py`.
 
-No weight is ever converted or scaled. OR-ing a code into the mantissa of 128.0 makes it the float 128 + code, the
-tensor cores sum those against the vectors exactly, and a group's scale and offset are applied to its sums in float32.
+No weight is ever converted or scaled. OR-ing a code into the mantissa of 128.0 makes it the float
+128 + code. The tensor cores sum those against the vectors exactly, and a group's scale and offset
+are applied to its sums in float32.
 
-The tensor cores give eight columns of sums. With several vectors each has a column, and the groups come one after
-another. With one vector, eight groups get a column each, which makes an eighth as many sums to scale.
+The tensor cores give eight columns of sums. With several vectors each has a column, and the groups
+come one after another. With one vector, eight groups get a column each, which leaves an eighth as
+many sums to scale.
 """
 
 import itertools
@@ -25,41 +27,41 @@ from pallas_ops.quantized.ptx import (
     vectors_layout,
     warp_mma,
 )
-from pallas_ops.quantized.weight import STEP_TILES, STRIP, TILE_COLUMNS, Plane, Tiles, planes
+from pallas_ops.quantized.tiles import STEP_TILES, STRIP, TILE_COLUMNS, Plane, Tiles, planes
 
 SUMS = (STEP_TILES, STRIP, MAX_VECTORS)
 BIAS = 128  # the power of two whose bfloat16 mantissa counts in ones
 
-type Operands = dict[
-    range, list[jax.Array]
-]  # for the groups that are summed together, their slices of the vectors
+# For each range of groups that are summed together, their slices of the vectors.
+type Operands = dict[range, list[jax.Array]]
 
 
 def load_operands(x: Ref) -> Operands:
     """x is [warps, groups, slices in a group, vectors, 16]."""
     _, groups, parts, count, _ = x.shape
-    if count > 1:
-        layout = vectors_layout(count)
-        return {
-            range(g, g + 1): [load(x.at[:, g, part], layout) for part in range(parts)]
-            for g in range(groups)
-        }
-    layout, starts = vectors_layout(MAX_VECTORS), range(0, groups, MAX_VECTORS)
+    together = MAX_VECTORS if count == 1 else 1
+
+    def operand(first: int, part: int) -> jax.Array:
+        source = x.at[:, first : first + together, part, 0] if count == 1 else x.at[:, first, part]
+        return load(source, vectors_layout(source.shape[1]))
+
     return {
-        range(g, g + 8): [load(x.at[:, g : g + 8, part, 0], layout) for part in range(parts)]
-        for g in starts
+        range(first, first + together): [operand(first, part) for part in range(parts)]
+        for first in range(0, groups, together)
     }
 
 
 def add_products(
     total: jax.Array, tiles: Tiles, kind: Kind, operands: Operands, dtype: DTypeLike
 ) -> jax.Array:
+    """Add each warp's tile times its part of the vectors to `total`, shaped `SUMS`."""
     words = [load(tiles.codes.at[:, array], FRAGMENT) for array in range(kind.bits)]
+    # By how much a code's planes, as floats, add up to more than the code stands for.
     excess = kind.zero + sum(BIAS << plane.shift for plane in planes(kind))
     minus_excess = filled(SUMS, _twice(-excess, dtype), FRAGMENT, jnp.int32)
 
     for groups, slices in operands.items():
-        # This cancels what the codes carry too much. It is also the sum of the inputs, which the offset needs.
+        # -excess times the sum of the inputs. It cancels the excess, and the offset needs that sum.
         correction = filled(SUMS, 0, FRAGMENT)
         for vectors in slices:
             correction = warp_mma(correction, minus_excess, vectors)
@@ -100,9 +102,8 @@ def _term(tiles: Tiles, kind: Kind, term: int, groups: range) -> jax.Array:
 
     start = term * (TILE_COLUMNS // kind.group) + groups.start
     if len(groups) > 1:
-        values = load(tiles.terms.at[:, :, start : start + len(groups)], FRAGMENT).astype(
-            jnp.float32
-        )
+        columns = tiles.terms.at[:, :, start : start + len(groups)]
+        values = load(columns, FRAGMENT).astype(jnp.float32)
     else:
         values = for_each_row(tiles.terms.at[:, :, start])
     return values * for_each_row(tiles.factors.at[:, term]) if kind.is_k_quant else values

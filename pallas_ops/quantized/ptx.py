@@ -1,7 +1,7 @@
-"""The few PTX instructions that the matvec needs and Pallas lacks, each beside its meaning in plain JAX.
+"""The few PTX instructions that the matvec needs and Pallas lacks, each beside its meaning in JAX.
 
-`plgpu.mma` and `plgpu.wgmma` give all four warps the same right-hand side, and so need 64 rows of weights.
-Here each warp takes other columns of the same 16 rows, which lets even a small matrix fill the card.
+`plgpu.mma` and `plgpu.wgmma` give all four warps the same right-hand side, and so need 64 rows of
+weights. Here each warp takes other columns of the same 16 rows, so a small matrix fills the card.
 """
 
 import itertools
@@ -59,29 +59,14 @@ def warp_mma(total: jax.Array, pairs: jax.Array, vectors: jax.Array) -> jax.Arra
 
 
 def mask_and_set(words: jax.Array, mask: int, bits: int) -> jax.Array:
-    """`words & mask | bits` as one instruction. Left to itself, ptxas spends one on each constant."""
+    """`words & mask | bits` as one instruction. By itself ptxas spends one on each constant."""
     if is_interpreted():
         return words & mask | bits
-
-    @plgpu.inline_mgpu(
-        arg_types=(FRAGMENT,),
-        return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, FRAGMENT),
-    )
-    def combine(_: Any, words: Any) -> Any:
-        i32, instruction = (
-            ir.IntegerType.get_signless(32),
-            f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;",
-        )
-        return _like(
-            words,
-            [llvm.inline_asm(i32, [word], instruction, "=r,r") for word in _words(words, i32)],
-        )
-
-    return combine(words)
+    return _on_each_word(f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;", words)
 
 
 def only_vector(vectors: jax.Array, index: int) -> jax.Array:
-    """Eight vectors, with all but one made zero. A `jnp.where` would take each pair of values apart to do it."""
+    """Eight vectors, all but one made zero. `jnp.where` would take each pair of values apart."""
     if is_interpreted():
         return jnp.where(jnp.arange(MAX_VECTORS)[:, None] == index, vectors, 0)
     layout = vectors_layout(MAX_VECTORS)
@@ -100,6 +85,21 @@ def only_vector(vectors: jax.Array, index: int) -> jax.Array:
         )
 
     return select(vectors)
+
+
+def _on_each_word(instruction: str, words: jax.Array) -> jax.Array:
+    """Run an instruction that reads $1 and writes $0 on each int32 of a fragment."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(FRAGMENT,),
+        return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, FRAGMENT),
+    )
+    def apply(_: Any, words: Any) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        results = [llvm.inline_asm(i32, [word], instruction, "=r,r") for word in _words(words, i32)]
+        return _like(words, results)
+
+    return apply(words)
 
 
 def _like(array: Any, words: list[ir.Value]) -> Any:

@@ -1,8 +1,8 @@
-"""Up to eight vectors times a quantized matrix in Triton, for NVIDIA cards that cannot run the Mosaic kernel.
+"""Up to eight vectors times a quantized matrix in Triton, for NVIDIA cards other than Hopper.
 
-A program takes one strip of 16 rows, and each of its warps one tile at a time. Every block is shaped
-[tiles * rows, pairs of columns], so a thread reads 16 bytes at once and shares nothing until the last sum.
-The weights are expanded in registers, to the very float32 values that GGML gives.
+A program takes one strip of 16 rows, and each of its warps one tile at a time. Every block is
+shaped [tiles * rows, pairs of columns], so a thread reads 16 bytes at once and shares nothing until
+the last sum. The weights are expanded in registers, to the very float32 values that GGML gives.
 
 Importing this module imports Triton, which only the CUDA extras install.
 """
@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 
 from pallas_ops.quantized.kinds import KINDS
-from pallas_ops.quantized.weight import STRIP, QuantizedWeight, window
+from pallas_ops.quantized.tiles import STRIP, window
+from pallas_ops.quantized.weight import QuantizedWeight
 
 
 @triton.jit
@@ -25,7 +26,7 @@ def _load(pointers, count: tl.constexpr, stride: tl.constexpr):
 
 @triton.jit
 def _plane(words, first: tl.constexpr, width: tl.constexpr, index: tl.constexpr):
-    """Slice `index` of the plane that starts at array `first`, in the low bits of both halves of each word."""
+    """Slice `index` of the plane at array `first`, in the low bits of both halves of each word."""
     return words[first + index * width // 16] >> index * width % 16 & ((1 << width) - 1) * 0x10001
 
 
@@ -41,9 +42,8 @@ def _term(
     """The scale (term 0) or the offset (term 1) of slice `index`, in float32."""
     at: tl.constexpr = (term * 256 + index * 16) // group
     if is_k_quant:
-        value = factors[term].to(tl.float32) * (words[at // 4] << 24 - 8 * (at % 4) >> 24).to(
-            tl.float32
-        )
+        multiple = words[at // 4] << 24 - 8 * (at % 4) >> 24
+        value = factors[term].to(tl.float32) * multiple.to(tl.float32)
     else:
         value = _halves(words[at // 2], tl.float16)[at % 2]
     return value
@@ -53,10 +53,8 @@ def _term(
 def _halves(words, dtype: tl.constexpr):
     """The two 16-bit floats in each word, in float32."""
     if dtype == tl.bfloat16:
-        low, high = (
-            (words << 16).to(tl.float32, bitcast=True),
-            (words & -0x10000).to(tl.float32, bitcast=True),
-        )
+        low = (words << 16).to(tl.float32, bitcast=True)
+        high = (words & -0x10000).to(tl.float32, bitcast=True)
     else:
         low = words.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
         high = (words >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
@@ -105,12 +103,13 @@ def quantized_matvec(
             if is_k_quant
             else term_words
         )
-        tl.debug_barrier()  # Without it the assembler puts each load off until it is needed, and they wait in turn.
+        # Without this the assembler puts each load off until it is needed, and they wait in turn.
+        tl.debug_barrier()
         for index in tl.static_range(16):
             code = _plane(words, 0, 4, index)
             if bits > 4:
                 code |= _plane(words, 4, bits - 4, index) << 4
-            # The mantissa of a float16 1024 counts in ones, which spares a slow conversion from integers.
+            # The mantissa of a float16 1024 counts in ones, which spares a slow conversion.
             even, odd = _halves(code | 0x64006400, tl.float16)
             scale = _term(term_words, own_factors, 0, index, group, is_k_quant)
             even, odd = scale * (even - (1024 + zero)), scale * (odd - (1024 + zero))
@@ -119,9 +118,8 @@ def quantized_matvec(
                 even, odd = even + offset, odd + offset
 
             at = own_slice + index
-            is_own = (at >= 0) & (
-                at < columns // 16
-            )  # A tile may reach into the neighbouring strips.
+            # A tile may reach into the neighbouring strips.
+            is_own = (at >= 0) & (at < columns // 16)
             updated = ()
             for vector in tl.static_range(vectors):
                 x_even, x_odd = _halves(
@@ -139,11 +137,12 @@ def quantized_matvec(
 def _multiply(x: jax.Array, weight: QuantizedWeight) -> jax.Array:
     import jax_triton  # It refuses to load without a CUDA build of JAX.
 
-    (rows, columns), (codes, terms, factors), kind = weight.shape, weight.tiles, KINDS[weight.kind]
-    strips, span = triton.cdiv(rows, STRIP), window(columns)
-    warps = min(
-        triton.next_power_of_2(span), 4 if strips > 600 else 8
-    )  # Few strips need more warps to fill a card.
+    rows, columns = weight.shape
+    codes, terms, factors = weight.tiles
+    kind = KINDS[weight.kind]
+    strips = triton.cdiv(rows, STRIP)
+    # Few strips need more warps to fill a card.
+    warps = min(triton.next_power_of_2(window(columns)), 4 if strips > 600 else 8)
     return jax_triton.triton_call(
         x,
         codes,
@@ -159,7 +158,7 @@ def _multiply(x: jax.Array, weight: QuantizedWeight) -> jax.Array:
         rows=rows,
         columns=columns,
         tiles=len(codes),
-        span=span,
+        span=window(columns),
         warps=warps,
         bits=kind.bits,
         zero=kind.zero,
