@@ -1,13 +1,13 @@
 """From a YAML file and `key=value` overrides to a `Config`.
 
-YAML is parsed only as far as its nodes, which keep their line and their spelling. The key's type then says what a
-value means, so `3e-4` is a number, while a folder called `no`, `1.10` or `${name}` stays text.
+YAML is parsed only as far as its nodes, which keep their line and their spelling. The key's type
+then says what a value means: `3e-4` is a number, and a folder called `no` or `1.10` stays text.
 """
 
 import codecs
+import contextlib
 import dataclasses
 import difflib
-import math
 import re
 import types
 import typing
@@ -19,7 +19,8 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from model.config import LORA_TARGETS
-from scops.config.schema import Config, SettingError
+from scops.config.checks import SettingError
+from scops.config.schema import Config
 from scops.errors import UserError
 
 MAX_BYTES = 256 * 1024
@@ -27,8 +28,6 @@ MAX_DEPTH = 8
 
 _COMMAND_LINE = "the command line"
 _NULL = "tag:yaml.org,2002:null"
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _VERBATIM = {
     "out",
     "model.source",
@@ -38,6 +37,7 @@ _VERBATIM = {
     "data.train",
     "data.valid",
     "data.cache",
+    "data.fields",
     "train.sample_prompts",
 }
 _REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -50,7 +50,7 @@ def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Conf
     layers = [default_out, _parse(_read_text(path), str(path)), *map(_parse_override, overrides)]
     reader = _Reader()
     try:
-        return reader.section(Config, layers, "")
+        return Config(**reader.section(Config, layers, ""))
     except SettingError as error:
         place = reader.places.get(error.key, path)
         # When two settings clash, an override is the likelier mistake.
@@ -167,55 +167,49 @@ class _Reader:
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
 
-    def section(self, kind: Any, layers: list[Node], key: str) -> Any:
-        hints, given = typing.get_type_hints(kind), self._children(layers, key)
-        prefix, values = key and f"{key}.", {}
+    def section(self, kind: Any, layers: list[Node], key: str) -> dict[str, Any]:
+        """The arguments of the dataclass `kind`."""
+        hints = typing.get_type_hints(kind)
+        given = self._children(layers, key)
+        prefix = key and f"{key}."
         for name in sorted(given.keys() - hints):
             close = difflib.get_close_matches(name, hints, 1)
             advice = (
                 f"did you mean {prefix}{close[0]}?" if close else f"these are: {', '.join(hints)}"
             )
             raise SettingError(prefix + name, f"is not a setting; {advice}")
-        for field in dataclasses.fields(kind):
-            is_required = field.default is field.default_factory is dataclasses.MISSING
-            if field.name in given or (is_required and dataclasses.is_dataclass(hints[field.name])):
-                values[field.name] = self._value(
-                    hints[field.name], given.get(field.name, []), prefix + field.name
-                )
-            elif is_required:
-                raise SettingError(prefix + field.name, "is required")
-        try:
-            return kind(**values)
-        except ValueError as error:
-            raise SettingError(key, f"is not valid: {error}") from None
+        # A section that is left out is empty, so that what it lacks is named.
+        return {
+            name: self._value(hint, given.get(name, []), prefix + name)
+            for name, hint in hints.items()
+            if name in given or dataclasses.is_dataclass(hint)
+        }
 
     def _value(self, hint: Any, layers: list[Node], key: str) -> Any:
-        kinds = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
-        is_section = dataclasses.is_dataclass(kinds[0])
-        if types.NoneType in kinds and layers[-1].tag == _NULL:
-            if is_section and not layers[-1].value:
+        is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+        kind = typing.get_args(hint)[0] if is_union else hint
+        if is_union and layers[-1].tag == _NULL:
+            if dataclasses.is_dataclass(kind) and not layers[-1].value:
                 raise SettingError(
                     key, "is empty; write {} for its defaults, or null to leave it out"
                 )
             return None
-        if is_section:
-            return self.section(kinds[0], layers, key)
-        if typing.get_origin(hint) is dict:
+        if dataclasses.is_dataclass(kind):
+            return self.section(kind, layers, key)
+        if typing.get_origin(kind) is dict:
             children = self._children(layers, key).items()
-            return {name: _convert(str, nodes[-1], f"{key}.{name}") for name, nodes in children}
+            return {name: _respelled(str, nodes[-1], key) for name, nodes in children}
+
         node = layers[-1]
-        if key == "lora.targets":
-            names = node.value if isinstance(node, SequenceNode) else [node]
-            targets = [
-                name for each in names for name in re.findall(r"[^,\s]+", _convert(str, each, key))
-            ]
-            return LORA_TARGETS if targets == ["all"] else tuple(targets)
-        for kind in kinds:
-            if (container := typing.get_origin(kind)) and isinstance(node, SequenceNode):
-                return container(
-                    _convert(typing.get_args(kind)[0], item, key) for item in node.value
-                )
-        return _convert(kinds[0], node, key)
+        items = node.value if isinstance(node, SequenceNode) else [node]
+        if typing.get_origin(kind) is not tuple:
+            values = [_respelled(kind, item, key) for item in items]
+            return values if isinstance(node, SequenceNode) else values[0]
+        item_kind = typing.get_args(kind)[0]
+        values = [_respelled(item_kind, item, key) for item in items]
+        if item_kind is str and all(isinstance(value, str) for value in values):
+            values = re.findall(r"[^,\s]+", ",".join(values))  # Names need no brackets.
+        return LORA_TARGETS if key == "lora.targets" and values == ["all"] else values
 
     def _children(self, layers: list[Node], key: str) -> dict[str, list[Node]]:
         children: dict[str, list[Node]] = {}
@@ -248,30 +242,20 @@ class _Reader:
             yield name, _nest(rest, node) if dot else node
 
 
-def _convert(kind: Any, node: Node, key: str) -> Any:
-    wanted = _WANTED.get(kind, "a list")
+def _respelled(kind: Any, node: Node, key: str) -> Any:
+    """A scalar, spelled as pydantic reads it. For anything else, what makes pydantic refuse it."""
     if not isinstance(node, ScalarNode):
-        raise SettingError(
-            key,
-            f"must be {wanted}, not a {'list' if isinstance(node, SequenceNode) else 'section'}",
-        )
+        return [] if isinstance(node, SequenceNode) else {}
     if node.tag == _NULL:
-        raise SettingError(key, f"must be {wanted}, but has no value")
+        return None
     if "\ufffd" in node.value:  # In a comment, another encoding does no harm.
         raise SettingError(key, "is not UTF-8 text; save the file as UTF-8")
-    if kind is str and (key in _VERBATIM or key.startswith("data.fields.")):
+    if key in _VERBATIM:
         return node.value
     text = node.value.strip().lower()
-    if kind is str:
-        return text
-    if kind is bool and text in _BOOLEANS:
-        return _BOOLEANS[text]
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    may_be_thousands = re.fullmatch(r"\d+\.000", text)
-    is_whole = number.is_integer() and abs(number) < 2**53 and not may_be_thousands
-    if (kind is float and math.isfinite(number)) or (kind is int and is_whole):
-        return kind(number)
-    raise SettingError(key, f"must be {wanted}, not {node.value[:60]!r}")
+    if kind is int and re.fullmatch(r"\d+\.000", text):  # It may well mean thousands.
+        raise SettingError(key, f"must be a whole number, not {text!r}")
+    with contextlib.suppress(ValueError):
+        if kind in (int, float):  # pydantic takes no `1e4` for a whole number.
+            return int(number) if (number := float(text)).is_integer() else number
+    return text
