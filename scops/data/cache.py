@@ -3,21 +3,22 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
+from scops.atomic import atomically, remove_drafts
 from scops.data.files import DataFile
 from scops.errors import UserError
 from scops.runtime import cache_folder
 
 log = logging.getLogger(__name__)
 
-VERSION = 4  # Raise it whenever the same input would be read, tokenized or stored differently.
+VERSION = 5  # Raise it whenever the same input would be read, tokenized or stored differently.
 MANIFEST = "manifest.json"
 
 
@@ -26,7 +27,8 @@ def cache_root(configured: str | None) -> Path:
 
 
 def key_of(kind: str, *ingredients: object) -> str:
-    return f"{kind}-{hashlib.sha256(json.dumps([VERSION, *ingredients], sort_keys=True).encode()).hexdigest()[:32]}"
+    digest = hashlib.sha256(json.dumps([VERSION, *ingredients], sort_keys=True).encode())
+    return f"{kind}-{digest.hexdigest()[:32]}"
 
 
 def cached_from(
@@ -51,29 +53,19 @@ def cached_from(
 
     before = stamps()
     with ThreadPoolExecutor() as pool:
-        contents = list(pool.map(lambda file: (file.suffix, file.digest()), files))
+        contents = list(pool.map(lambda file: (file.suffix, file.encoding, file.digest()), files))
     return cached(root / key_of(kind, contents, settings), build_unless_changed)
 
 
 def cached(folder: Path, build: Callable[[Path], None]) -> Path:
-    """Fill `folder` with `build` unless it is already whole. Of several processes, one builds and the rest wait."""
+    """Fill `folder` unless it is whole. Of several processes, one builds and the rest wait."""
     if _is_whole(folder):
         return folder
-    partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            log.info("Waiting for another process that is preparing the same data.")
-            lock.acquire()
-        try:
+        with _acquire(FileLock(folder.with_suffix(".lock"))):
             if not _is_whole(folder):
-                _rebuild(folder, partial, build)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-            lock.release()
+                _rebuild(folder, build)
     except OSError as error:
         reason = error.strerror or error
         raise UserError(
@@ -82,20 +74,23 @@ def cached(folder: Path, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _rebuild(folder: Path, partial: Path, build: Callable[[Path], None]) -> None:
+def _acquire(lock: BaseFileLock) -> AbstractContextManager[object]:
+    try:
+        return lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Waiting for another process that is preparing the same data.")
+        return lock.acquire()
+
+
+def _rebuild(folder: Path, build: Callable[[Path], None]) -> None:
     if folder.exists():
         log.warning("The data cache %s is damaged, and is prepared again.", folder)
         shutil.rmtree(folder)
-    shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-    partial.mkdir()
-    build(partial)
-    (partial / MANIFEST).write_text(json.dumps(_checksums(partial)))
-    for path in (
-        partial.iterdir()
-    ):  # On the disk before the rename, or a power cut could leave a whole-looking folder.
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-    partial.rename(folder)
+    remove_drafts(folder)
+    with atomically(folder) as draft:
+        draft.mkdir()
+        build(draft)
+        (draft / MANIFEST).write_text(json.dumps(_checksums(draft)))
 
 
 def _is_whole(folder: Path) -> bool:

@@ -22,6 +22,7 @@ from scops.data.reader import BREAKS, Item, Piece, read
 from scops.data.shapes import Conversation, RowShapes
 from scops.errors import UserError
 from scops.text import Tokenizer
+from scops.text.encoding import name_unless_unicode
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ def prepare(
         ) as items:  # An error ends the bar too.
             _write(folder, items, tokenizer)
 
+    for file in files:
+        name_unless_unicode(file.encoding, file.path)
     folder = cached_from(
         files, root, "tokens", [shapes.fields, tokenizer.fingerprint, verbatim], build
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from scops.data.files import PARQUET, DataFile, first_invalid
+from scops.data.files import DataFile, first_invalid
 from scops.data.rows import DECODER, Rows, find_header, json_rows, parquet_rows, table_rows
 from scops.data.shapes import BrokenRow, Conversation, RowShapes
 from scops.errors import UserError
@@ -30,7 +30,6 @@ READERS = {
     ".json": json_rows,
     ".csv": table_rows,
     ".tsv": table_rows,
-    ".parquet": parquet_rows,
 }
 
 
@@ -116,7 +115,7 @@ def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
 
 def _row_reader(file: DataFile, shapes: RowShapes) -> Callable[[DataFile, RowShapes], Rows] | None:
     """None for plain text. Content overrules the name wherever it is unmistakable."""
-    if file.head().startswith(PARQUET) or file.suffix == ".parquet":
+    if file.is_parquet:
         return parquet_rows
     preview = file.preview()
     if _starts_with_a_json_row(preview, shapes):

@@ -1,29 +1,24 @@
 """The JSON files that describe a model or a tokenizer."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
 from scops.errors import UserError
+from scops.text.encoding import decode
 
 MAX_BYTES = 128 << 20  # The largest tokenizer.json files are about a quarter of this.
 
 
 def read_text(path: Path) -> str:
-    """A whole file in UTF-8, or in UTF-16 with a BOM."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
-        if data is None or len(data) > MAX_BYTES:
-            raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
-        return data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text: see byte {error.start}") from None
+    if data is None or len(data) > MAX_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return decode(data, path)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def test_a_killed_preparation_is_never_taken_for_a_whole_one(
         == -signal.SIGKILL
     )
     [partial] = cache.glob("*.partial")
-    assert (partial / "tokens").stat().st_size > 0
+    assert next(partial.glob("*/tokens")).stat().st_size > 0
     assert tokenizer.decode(stream(load(path))) == TEXT * 30 + "</s>"
     assert not partial.exists()
 
