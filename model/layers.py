@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from model.config import ModelConfig
-from model.lora import INIT_A, LoraConfig
+from model.lora import LoraConfig, initializer_of_a
 from model.sharding import gathered
 from pallas_ops import rms_norm, weights
 from pallas_ops.dispatch import Kernels
@@ -47,7 +47,14 @@ class Layer(nn.Module):
         variable = self.variable(
             collection, name, lambda: initializer(self.make_rng("params"), shape, jnp.float32)
         )
+        if collection == "params" and self.is_saved:
+            return self.variable("lora", name, lambda: variable.value).value
         return gathered(variable.value, self.spec.dtype)
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the adapter holds its own copies of this layer's weights."""
+        return self.spec.lora is not None and self.name in self.spec.lora.modules_to_save
 
 
 class Linear(Layer):
@@ -59,14 +66,18 @@ class Linear(Layer):
     init_std: float = INIT_STD
 
     def setup(self) -> None:
-        normal = nn.initializers.normal(self.init_std)
         zeros = nn.initializers.zeros
-        self.weight = self.stored("weight", normal, self.outputs, self.inputs)
+        self.weight = self.matrix()
         if self.biased:
             self.bias = self.stored("bias", zeros, self.outputs)
         if lora := self.adapter:
-            self.a = self.stored("a", INIT_A, lora.rank, self.inputs, collection="lora")
+            init_a = initializer_of_a(self.name)
+            self.a = self.stored("a", init_a, lora.rank, self.inputs, collection="lora")
             self.b = self.stored("b", zeros, self.outputs, lora.rank, collection="lora")
+
+    def matrix(self) -> weights.Weight:
+        normal = nn.initializers.normal(self.init_std)
+        return self.stored("weight", normal, self.outputs, self.inputs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return project(x, self)[0]
@@ -79,14 +90,10 @@ class Linear(Layer):
             y += lora.update(x, self.a, self.b)
         return y
 
-    def lookup(self, tokens: jax.Array) -> jax.Array:
-        """The matrix's rows, as an embedding."""
-        return weights.take(self.weight, tokens, self.spec.dtype)
-
     @property
     def adapter(self) -> LoraConfig | None:
         lora = self.spec.lora
-        return lora if lora and self.name in lora.targets else None
+        return lora if lora and lora.adapts(self.name) else None
 
 
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
@@ -104,7 +111,7 @@ class RMSNorm(Layer):
         self, x: jax.Array, residual: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """Add x to the residual stream, and return the stream normed and as it is."""
-        gain = self.param("weight", nn.initializers.ones, x.shape[-1])
+        gain = self.stored("weight", nn.initializers.ones, x.shape[-1])
         options: dict[str, Any] = {
             "eps": self.spec.config.norm_eps,
             "implementation": self.spec.kernels.implementation("norm"),

@@ -11,11 +11,12 @@ from jax.typing import DTypeLike
 from model.cache import KVCache
 from model.config import MixerConfig, ModelConfig
 from model.feed_forward import SwiGLU
-from model.layers import Layer, Linear, RMSNorm, Spec
+from model.layers import Layer, RMSNorm, Spec
 from model.lora import LoraConfig
 from model.mixers import MODULES, Placement
 from model.repetition import layer_calls
 from model.rope import Rotation
+from model.vocabulary import Vocabulary
 from pallas_ops import linear_cross_entropy, token_log_probs
 from pallas_ops.dispatch import Kernels, quiet
 
@@ -64,14 +65,14 @@ class Transformer(nn.Module):
         config = self.config
         spec = Spec(config, self.dtype, Kernels(self.kernels), self.lora)
         block: Callable[..., Block] = nn.remat(Block) if self.remat == "full" else Block
-        self.embed_tokens = Linear(spec, config.width, config.vocab_size)
+        self.embed_tokens = Vocabulary(spec, config.width, config.vocab_size)
         self.layers = [
             block(spec, config.mixer(index), remat_mlp=self.remat == "mlp")
             for index in range(config.layers)
         ]
         self.norm = RMSNorm(spec)
-        if not config.tied_embeddings:
-            self.lm_head = Linear(spec, config.width, config.vocab_size)
+        tied_to = self.embed_tokens if config.tied_embeddings else None
+        self.lm_head = Vocabulary(spec, config.width, config.vocab_size, tied_to=tied_to)
 
     def __call__(
         self,
@@ -100,9 +101,9 @@ class Transformer(nn.Module):
         segment_ids: jax.Array | None = None,
     ) -> jax.Array:
         """Each target's float32 log-probability, without ever holding all the logits."""
-        hidden = self.hidden(tokens, positions, segment_ids)
+        hidden, head = self._head.operands(self.hidden(tokens, positions, segment_ids))
         implementation = Kernels(self.kernels).implementation("loss")
-        return token_log_probs(hidden, self._head.weight, targets, implementation=implementation)
+        return token_log_probs(hidden, head, targets, implementation=implementation)
 
     def loss(
         self,
@@ -113,9 +114,8 @@ class Transformer(nn.Module):
         segment_ids: jax.Array | None = None,
     ) -> jax.Array:
         """Minus the sum of `log_probs` where `mask` is set. Knowing the mask saves a matmul."""
-        hidden = self.hidden(tokens, positions, segment_ids)
+        hidden, head = self._head.operands(self.hidden(tokens, positions, segment_ids))
         implementation = Kernels(self.kernels).implementation("loss")
-        head = self._head.weight
         return linear_cross_entropy(hidden, head, targets, mask, implementation=implementation)
 
     def prefill(
@@ -157,5 +157,6 @@ class Transformer(nn.Module):
         return self._head(hidden).astype(jnp.float32)
 
     @property
-    def _head(self) -> Linear:
-        return self.embed_tokens if self.config.tied_embeddings else self.lm_head
+    def _head(self) -> Vocabulary:
+        is_tied = self.config.tied_embeddings and not (self.lora and self.lora.unties)
+        return self.embed_tokens if is_tied else self.lm_head
