@@ -1,4 +1,4 @@
-"""Several processes that train one run. With one process, all of this comes down to a plain call."""
+"""Several processes that train one run. With one process, all this comes down to plain calls."""
 
 import ipaddress
 import json
@@ -14,18 +14,14 @@ from jax.experimental.multihost_utils import process_allgather
 from scops.errors import UserError
 
 ADDRESS, COUNT, INDEX = VARIABLES = "SCOPS_COORDINATOR", "SCOPS_PROCESSES", "SCOPS_PROCESS_ID"
-PARTING_SECONDS = (
-    20  # A process that fails alone waits this long, and then takes the others down with it.
-)
+PARTING_SECONDS = 20  # A process that fails alone waits this long, then takes the others down.
 
 
 def join() -> None:
-    """Meet the other processes, if the environment names any. It must come before JAX first touches a device."""
+    """Meet the other processes that the environment names, before JAX first touches a device."""
     if jax.distributed.is_initialized() or not (options := launch_options(os.environ)):
         return
-    jax.config.update(
-        "jax_enable_preemption_service", False
-    )  # It would swallow SIGTERM, which the loop handles.
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(**options, shutdown_timeout_seconds=PARTING_SECONDS)
     if not is_first():
         for name in "scops", "pallas_ops":
@@ -33,14 +29,14 @@ def join() -> None:
 
 
 def launch_options(environment: Mapping[str, str]) -> dict[str, Any]:
-    """For `jax.distributed.initialize`. The method is always named, or JAX would ask cloud services where it is."""
+    """For `jax.distributed.initialize`. Unless its method is named, JAX asks cloud services."""
     if any(name in environment for name in VARIABLES):
         address, count, index = (environment.get(name, "") for name in VARIABLES)
         host, _, port = address.rpartition(":")
         if not (host and all(map(str.isdecimal, (port, count, index))) and int(index) < int(count)):
             raise UserError(
-                f"several processes need {ADDRESS}=HOST:PORT, {COUNT}=N and {INDEX} from 0 to N - 1, "
-                f"not {address!r}, {count!r} and {index!r}"
+                f"several processes need {ADDRESS}=HOST:PORT, {COUNT}=N and {INDEX} from 0 to "
+                f"N - 1, not {address!r}, {count!r} and {index!r}"
             )
         options = {
             "coordinator_address": address,
@@ -67,7 +63,7 @@ def is_first() -> bool:
 
 
 def together[Result](action: Callable[[], Result]) -> Result:
-    """Every process acts, and waits for the rest. What refuses one refuses them all, so that none is left waiting."""
+    """Every process acts, and waits for the rest. If one is refused, so are all: none hangs."""
     try:
         result = action()
     except (UserError, OSError) as error:

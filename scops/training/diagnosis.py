@@ -12,28 +12,28 @@ from flax.traverse_util import flatten_dict
 
 from pallas_ops.dispatch import quiet
 from scops.data import Batch
-from scops.training.step import Step, Variables
+from scops.training.objective import Variables
+from scops.training.step import Step
 
 
 def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: Batch) -> str:
-    """In words: the first layer's output in the forward pass, or else the first gradient in the backward pass."""
+    """In words: the first output of the forward pass, or else gradient of the backward pass."""
     layers: list[str] = []  # in the order in which they finish
 
     def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        output, method, path = call(*args, **kwargs), context.method_name, context.module.path
-        if jax.tree.leaves(output) and (
-            method == "loss" or (path and (method == "__call__" or method[0] != "_"))
-        ):
-            context.module.sow(
-                "finite", str(len(layers)), _is_finite(output)
-            )  # Sown, it can leave an nn.remat.
+        output = call(*args, **kwargs)
+        method, path = context.method_name, context.module.path
+        is_public = method == "__call__" or not method.startswith("_")
+        if jax.tree.leaves(output) and (method == "loss" or (path and is_public)):
+            # Only what is sown can leave an nn.remat.
+            context.module.sow("finite", str(len(layers)), _is_finite(output))
             layers.append("/".join(path) or "the loss")
         return output
 
     def count_faults(index: jax.Array, variables: Variables, rows: Batch) -> dict[int, jax.Array]:
-        part = jax.tree.map(itemgetter(index), step.parts(rows))
+        micro_batch = jax.tree.map(itemgetter(index), step.micro_batches(rows))
         with nn.intercept_methods(watch):
-            _, sown = step.model.apply(variables, *part, method="loss", mutable="finite")
+            _, sown = step.model.apply(variables, *micro_batch, method="loss", mutable="finite")
         return {int(path[-1]): jnp.int32(~flag) for path, (flag,) in flatten_dict(sown).items()}
 
     @jax.jit
@@ -46,12 +46,10 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
         return jax.tree.map(lambda grad: jnp.isfinite(jnp.square(grad).sum()), grads)
 
     with quiet():
-        for part in range(step.accumulation):
-            for index, faults in sorted(
-                jax.device_get(forward(part, weights | frozen, batch)).items()
-            ):
-                if faults:
-                    return f"the output of {layers[index]}"
+        for index in range(step.accumulation):
+            faults = jax.device_get(forward(index, weights | frozen, batch))
+            if faulty := [layer for layer, count in faults.items() if count]:
+                return f"the output of {layers[min(faulty)]}"
         flags = flatten_dict(jax.device_get(backward(weights, frozen, batch)))
     broken = {"/".join(path[:-1]) for path, is_finite in flags.items() if not is_finite}
     return next(

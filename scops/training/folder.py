@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 import fcntl
 import json
-import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from scops.store import record as run
 from scops.store.checkpoints import CheckpointStore
 from scops.store.checksums import checksums
 from scops.text import Tokenizer
-from scops.training import events
 from scops.training.job import Job
 
 LOCK = ".scops-lock"
@@ -115,17 +113,8 @@ class RunFolder:
         self._replace(run.CONFIG, dump_config(self._settings_in_force(job, step)))
         kept = (line for line in run.read_metrics(self.path) if line["step"] <= step)
         self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in kept))
-        events.begin(self.path, step)
         self.checkpoints.path.mkdir(exist_ok=True)
         flush(self.path)
-
-    def log(self, line: Mapping[str, Any]) -> None:
-        finite = {
-            name: value if math.isfinite(value) else None for name, value in line.items()
-        }  # JSON has no NaN.
-        with (self.path / run.METRICS).open("a") as file:
-            file.write(f"{json.dumps(finite)}\n")
-        events.log(self.path, line)
 
     def _settings_in_force(self, job: Job, step: int) -> Config:
         """With no step left, new settings for training touch no weight, so those that did stay on record."""

@@ -19,10 +19,11 @@ from scops.formats import resolve_dtype
 from scops.store.record import Base, RunRecord
 from scops.text import Tokenizer
 from scops.training.chat_tokens import warn_of_untrained_chat_tokens
+from scops.training.objective import SFT, Loss, Variables, own_objective
 from scops.training.optimizer import Optimizer, choose_optimizer
 from scops.training.placement import by_rows, make_mesh, own_rows, placed
 from scops.training.source import choose_tokenizer, load_source, model_shape, split_source
-from scops.training.step import Loss, Step, TrainState, Variables, cross_entropy
+from scops.training.step import Step, TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,14 @@ class Job:
     @property
     def mesh(self) -> Mesh | None:
         return self.step.mesh
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    @property
+    def validates(self) -> bool:
+        return self.valid is not None and self.config.train.valid_batches > 0
 
     @cached_property
     def state_shapes(self) -> TrainState:
@@ -130,14 +139,15 @@ def prepare(
         )
     model = Transformer(shape, dtype, config.model.kernels, config.lora)
     update, schedule = choose_optimizer(config.optimizer, steps, optimizer)
-    clip_norm, accumulation = config.optimizer.clip_norm, config.train.accumulation
-    step = Step(model, update, schedule, clip_norm, accumulation, loss or cross_entropy, mesh)
+    objective = own_objective(loss) if loss else SFT
+    clip_norm = config.optimizer.clip_norm
+    step = Step(model, update, schedule, clip_norm, config.train.accumulation, objective, mesh)
 
     base = source and Base.of(
         source.source, source.fingerprint, config.model.quantize, Path(config.out)
     )
     order = config.seed, config.train.batch_size, config.data.seq_len
-    method = config.optimizer.name, "your own" if loss else RunRecord.loss
+    method = config.optimizer.name, objective.name
     record = RunRecord(shape, config.lora, base, train.fingerprint, *order, *method)
     job = Job(
         config, record, tokenizer, train, valid, steps, step, *split_source(config, source, mesh)

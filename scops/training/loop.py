@@ -1,10 +1,13 @@
-"""The training loop. The host stays one step ahead of the device, which waits only to validate or to save."""
+"""The training loop. The host stays one step ahead of the device, which waits only to validate or
+to save.
+"""
 
 import contextlib
 import dataclasses
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import itemgetter
@@ -12,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from model import Transformer
@@ -31,24 +33,21 @@ from scops.training.memory import (
     explaining_exhaustion,
     require_room,
 )
+from scops.training.metrics import Line, MetricsLog
+from scops.training.objective import Loss, Variables
 from scops.training.optimizer import Optimizer
-from scops.training.placement import everywhere, own_rows, send, tell
+from scops.training.placement import all_gather, everywhere, own_rows, send
 from scops.training.preview import summary
-from scops.training.progress import Line, Speedometer, peak_memory, showing_progress
+from scops.training.progress import Speedometer, peak_memory, showing_progress
 from scops.training.saving import Saver, last_good, require_disk_space, restore
 from scops.training.signals import deferring_signals
-from scops.training.step import Loss, Metrics, TrainState, Variables, cross_entropy
+from scops.training.step import Outcome, TrainState
 
 logger = logging.getLogger(__name__)
 
 PATIENCE = 10  # non-finite steps in a row that end a run
-SHARED_SETTINGS = (
-    "out",
-    "train",
-    "optimizer",
-    "checkpoint",
-    "mesh",
-)  # A run's record stands for the other sections.
+# What all processes must agree on, beside the run's record, which stands for the other sections.
+SHARED_SETTINGS = ("out", "train", "optimizer", "checkpoint", "mesh")
 
 
 class Snapshot(NamedTuple):
@@ -73,7 +72,7 @@ def train(
 ) -> Path:
     """Train to the config's last step, resuming if its folder holds this run. Returns the folder.
 
-    On SIGTERM or Ctrl-C it saves, then raises `SystemExit` with the status that the signal would have given.
+    On a signal to stop it saves, then raises `SystemExit` with the status that the signal gives.
     """
     cluster.join()
     folder = RunFolder(Path(config.out).expanduser())
@@ -96,26 +95,14 @@ def train(
             )
             return folder.path
 
-        with explaining_exhaustion(job):
-            compiled = compile_step(job)
-        cluster.together(lambda: require_room(job, compiled.need))
-        cluster.require_agreement({"the train.remat that fits": compiled.step.model.remat})
-        logger.info("%s", summary(job, compiled))
-        if config.train.sample_prompts and not (job.valid and config.train.valid_batches):
-            logger.warning("This run never validates, so train.sample_prompts gives no samples.")
-        if folder.has_progress:
-            logger.info(
-                "%s",
-                f"Resuming from step {start}."
-                if start
-                else "No checkpoint is sound: starting again.",
-            )
+        compiled = _compile(job)
+        if start:
+            logger.info("Resuming from step %d.", start)
+        elif folder.has_progress:
+            logger.info("No checkpoint is sound: starting again.")
         cluster.on_first(lambda: folder.begin(job, start))
         with explaining_exhaustion(job, compiled.need):
-            checkpoint = folder.checkpoints.at(start) if start else None
-            state = restore(job, checkpoint) if checkpoint else job.initial_state()
-            tokens = checkpoint.progress["tokens"] if checkpoint else 0
-            _Loop(job, compiled, folder, state, tokens, on_validation).run(start)
+            _Loop(job, compiled, folder, start, on_validation).run(start)
     logger.info("Saved %s.", folder.path)
     return folder.path
 
@@ -135,20 +122,29 @@ def _find_start(job: Job, folder: RunFolder) -> int:
     return start
 
 
+def _compile(job: Job) -> CompiledStep:
+    with explaining_exhaustion(job):
+        compiled = compile_step(job)
+    cluster.together(lambda: require_room(job, compiled.need))
+    cluster.require_agreement({"the train.remat that fits": compiled.step.model.remat})
+    logger.info("%s", summary(job, compiled))
+    if job.config.train.sample_prompts and not job.validates:
+        logger.warning("This run never validates, so train.sample_prompts gives no samples.")
+    return compiled
+
+
 class _InFlight(NamedTuple):
     """A step that the device has been given."""
 
     step: int
     batch: Batch
-    outcome: Future[tuple[Metrics, float]]
-    news: (
-        Any  # from each process: the tokens in its rows, and the signal that it has received, or 0
-    )
+    outcome: Future[tuple[Outcome, float]]
+    news: Any  # from each process: the tokens in its rows, and the signal it has received, or 0
 
 
-def _await(metrics: Metrics) -> tuple[Metrics, float]:
-    """A step's metrics on the host, and when it ended. The main thread may be inside the next launch by then."""
-    return jax.device_get(metrics), time.perf_counter()
+def _await(outcome: Outcome) -> tuple[Outcome, float]:
+    """A step's outcome and its time of ending, which the main thread may be too busy to note."""
+    return jax.device_get(outcome), time.perf_counter()
 
 
 class _Loop:
@@ -157,62 +153,58 @@ class _Loop:
         job: Job,
         compiled: CompiledStep,
         folder: RunFolder,
-        state: TrainState,
-        tokens: int,
+        start: int,
         on_validation: Observer | None,
     ) -> None:
-        self.job, self.compiled, self.folder, self.on_validation = (
-            job,
-            compiled,
-            folder,
-            on_validation,
-        )
-        self.state, self.tokens = jax.block_until_ready(state), tokens
+        self.job = job
+        self.compiled = compiled
+        self.folder = folder
+        self.on_validation = on_validation
+        checkpoint = folder.checkpoints.at(start)
+        state = restore(job, checkpoint) if start else job.initial_state()
+        self.state: TrainState = jax.block_until_ready(state)
+        self.tokens = checkpoint.progress["tokens"] if start else 0
         self.saver = Saver(folder, job.config.checkpoint.keep)
-        plain = dataclasses.replace(
-            job.step, loss=cross_entropy
-        )  # So that runs with different losses compare.
-        self.total_loss = jax.jit(plain.total_loss, compiler_options=compiler_options(job))
-        self.speed, self.signal = Speedometer(), 0
+        self.log = MetricsLog(folder.path, start)
+        self.valid_objective = job.step.objective.validation or job.step.objective
+        validation = dataclasses.replace(job.step, objective=self.valid_objective)
+        self.evaluate = jax.jit(validation.evaluate, compiler_options=compiler_options(job))
+        self.speed = Speedometer()
+        self.signal = 0
 
     def run(self, start: int) -> None:
-        job, last = self.job, None
+        job = self.job
+        pending = None
         with (
             deferring_signals() as signals,
             contextlib.closing(self.saver),
+            contextlib.closing(self.log),
             ThreadPoolExecutor(1) as watcher,
             showing_progress(job, start) as show,
         ):
             for step, batch, on_device in self._batches(start):
-                self.state, metrics = self.compiled.run(self.state, job.frozen, on_device)
-                news = tell([batch.count_tokens(), max(signals, default=0)], job.mesh)
-                before, last = (
-                    last,
-                    _InFlight(step, on_device, watcher.submit(_await, metrics), news),
-                )
-                if (
-                    before
-                ):  # Only now wait for the step before: the device has this one to go on with.
-                    self._report(before, show)
+                self.state, outcome = self.compiled.run(self.state, job.frozen, on_device)
+                news = all_gather([batch.count_tokens(), max(signals, default=0)], job.mesh)
+                launched = _InFlight(step, on_device, watcher.submit(_await, outcome), news)
+                if pending:  # Waited for only now, when the device has this step to go on with.
+                    self._report(pending, show)
+                pending = launched
 
-                if (
-                    signals and jax.process_count() == 1
-                ):  # Several must stop at one step, so they go by the news.
+                # Several processes must stop at the same step, so they go by the news.
+                if signals and jax.process_count() == 1:
                     self.signal = signals[0]
                 stopping = bool(self.signal)
                 saving = stopping or self._is_due(step, job.config.checkpoint.every)
                 if saving or self._validates(step):
-                    self._report(last, show)
-                    last = None
+                    self._report(pending, show)
+                    pending = None
                 # Weights that give non-finite values must not push the last good checkpoint out.
-                if saving and (stopping or step == job.steps or not metrics.failures):
+                if saving and (stopping or step == job.steps or not outcome.failures):
                     with self.speed.paused():
                         self.saver.save(step, self.state, self.tokens)
                 if stopping:
                     break
-                if self.on_validation and self._validates(
-                    step
-                ):  # After the save: it may well raise.
+                if self.on_validation and self._validates(step):  # After the save: it may raise.
                     with self.speed.paused():
                         self._observe(step, self.on_validation)
             cluster.together(self.saver.wait)
@@ -222,16 +214,18 @@ class _Loop:
 
     def _batches(self, start: int) -> Iterator[tuple[int, Batch, Batch]]:
         """Each is already on its way to the device while the one before it is used."""
-        job = self.job
-        made = (
-            (step, batch := job.batch(step), send(batch, job.mesh))
-            for step in range(start + 1, job.steps + 2)
-        )
-        return (current for current, _ in itertools.pairwise(made))
+
+        def fetch(step: int) -> tuple[int, Batch, Batch]:
+            batch = self.job.batch(step)
+            return step, batch, send(batch, self.job.mesh)
+
+        fetched = map(fetch, range(start + 1, self.job.steps + 2))
+        return (current for current, _ in itertools.pairwise(fetched))
 
     def _observe(self, step: int, observer: Observer) -> None:
         """The observer runs in the first process, on a whole model on one device."""
-        job, variables = self.job, self.state.weights | self.job.frozen
+        job = self.job
+        variables = self.state.weights | job.frozen
         if job.mesh:
             variables = jax.tree.map(
                 lambda leaf: everywhere(leaf, job.mesh).addressable_data(0), variables
@@ -240,87 +234,81 @@ class _Loop:
             observer(Snapshot(step, job.step.model, variables, job.tokenizer, job.train.chat))
 
     def _report(self, done: _InFlight, show: Callable[[int, Line | None], None]) -> None:
-        step, batch, (metrics, ended) = done.step, done.batch, done.outcome.result()
+        step = done.step
+        outcome, ended = done.outcome.result()
         counts, signals = np.asarray(done.news).T.tolist()
-        tokens, self.signal = sum(counts), self.signal or max(signals)
-        self.tokens += tokens
-        self.speed.count(tokens)
+        self.signal = self.signal or max(signals)
+        self.tokens += sum(counts)
+        self.speed.count(sum(counts))
         self.saver.poll()
 
         line = None
-        if (
-            step == 1
-            or metrics.skipped
-            or self._is_due(step, self.job.config.train.log_every)
-            or self._validates(step)
-        ):
-            line = {
-                "step": step,
-                "loss": float(metrics.loss),
-                "grad_norm": float(metrics.grad_norm),
-            }
-            line |= {
-                "lr": float(metrics.lr),
-                "tokens": self.tokens,
-                "tokens_per_second": self.speed.read(ended),
-            }
-            line |= {"peak_memory_bytes": peak_memory()} | (
-                {"skipped": True} if metrics.skipped else {}
-            )
-            if self.job.step.scales_loss:
-                line["loss_scale"] = float(metrics.loss_scale)
-            if self._validates(step):
-                with self.speed.paused():
-                    line["valid_loss"] = self._valid_loss()
+        is_logged = step == 1 or self._is_due(step, self.job.config.train.log_every)
+        if is_logged or outcome.skipped or self._validates(step):
+            line = self._line(step, outcome, ended)
             try:
-                if cluster.is_first():
-                    self.folder.log(line)
+                self.log.write(line)
             except OSError as error:
                 self.saver.wait()
                 raise UserError(
                     f"Logging step {step} failed: {error}\n{last_good(self.folder)}"
                 ) from None
         show(step, line)
-        if metrics.failures:
-            self._on_non_finite(step, batch, int(metrics.failures))
+        if outcome.failures:
+            self._on_non_finite(step, done.batch, int(outcome.failures))
+
+    def _line(self, step: int, outcome: Outcome, ended: float) -> Line:
+        line = {
+            "step": step,
+            **{name: float(value) for name, value in outcome.metrics.items()},
+            "grad_norm": float(outcome.grad_norm),
+            "lr": float(outcome.lr),
+            "tokens": self.tokens,
+            "tokens_per_second": self.speed.read(ended),
+            "peak_memory_bytes": peak_memory(),
+        }
+        if outcome.skipped:
+            line["skipped"] = True
+        if self.job.step.scales_loss:
+            line["loss_scale"] = float(outcome.loss_scale)
+        if self._validates(step):
+            with self.speed.paused():
+                line |= self._validate()
+        return line
 
     def _on_non_finite(self, step: int, batch: Batch, failures: int) -> None:
         logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
-        if failures < (
-            PATIENCE if step < self.job.steps else min(2, step)
-        ):  # Nor may a run end well in a streak.
+        # A run that ends in a streak of them has not ended well, however short the streak.
+        patience = PATIENCE if step < self.job.steps else min(2, step)
+        if failures < patience:
             return
         self.saver.wait()
         culprit = first_non_finite(self.compiled.step, self.state.weights, self.job.frozen, batch)
         remedy = "train.dtype=bfloat16" if self.job.step.scales_loss else "a lower optimizer.lr"
         raise UserError(
-            f"Stopped at step {step}, after {failures} non-finite step(s) in a row. The first value to go non-finite "
-            f"is {culprit}. Try {remedy}.\n{last_good(self.folder)}"
+            f"Stopped at step {step}, after {failures} non-finite step(s) in a row. The first "
+            f"value to go non-finite is {culprit}. Try {remedy}.\n{last_good(self.folder)}"
         )
 
-    def _valid_loss(self) -> float:
-        """The mean over the targets of the same first rows each time, however the step's batch is split."""
-        job, total, targets = self.job, jnp.float32(0), 0
+    def _validate(self) -> dict[str, float]:
+        """The objective's means over the same first rows each time, a micro-batch at a time."""
+        job = self.job
         assert job.valid is not None
         settings = job.config.train
         size = settings.batch_size // settings.accumulation
-        for part in itertools.islice(
-            job.valid.batches(size), settings.valid_batches * settings.accumulation
-        ):
-            rows = jax.tree.map(itemgetter(own_rows(size, job.mesh)), part)
-            total += self.total_loss(self.state.weights, job.frozen, send(rows, job.mesh))
-            targets += int(part.mask.sum())
-        if not jnp.isfinite(total):
+        count = settings.valid_batches * settings.accumulation
+        sums: Counter[str] = Counter()
+        divisor = 0
+        for batch in itertools.islice(job.valid.batches(size), count):
+            rows = jax.tree.map(itemgetter(own_rows(size, job.mesh)), batch)
+            sums.update(self.evaluate(self.state.weights | job.frozen, send(rows, job.mesh)))
+            divisor += int(self.valid_objective.divisor(batch))
+        if not np.isfinite(sums["loss"]):
             logger.warning("The validation loss is not finite.")
-        return float(total) / targets
+        return {f"valid_{name}": float(total) / divisor for name, total in sums.items()}
 
     def _validates(self, step: int) -> bool:
-        settings = self.job.config.train
-        return (
-            self.job.valid is not None
-            and settings.valid_batches > 0
-            and self._is_due(step, settings.valid_every)
-        )
+        return self.job.validates and self._is_due(step, self.job.config.train.valid_every)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.job.steps

@@ -1,8 +1,7 @@
-"""Compiling the step so that it fits: the choice of recomputation, and what to say when nothing does."""
+"""Compiling the step so that it fits: how much activation checkpointing, and what if none does."""
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,14 +16,11 @@ from scops.data import Batch
 from scops.errors import UserError
 from scops.runtime import CUBLAS_ONLY, host_memory
 from scops.training.job import Job
+from scops.training.objective import Variables
 from scops.training.placement import device, device_bytes, nbytes, placed, whole
-from scops.training.step import Step, TrainState, Variables
+from scops.training.step import Step, TrainState
 
-logger = logging.getLogger(__name__)
-
-HEADROOM = (
-    0.95  # `auto` leaves the rest for the next batch, validation and gaps between allocations.
-)
+HEADROOM = 0.95  # The rest is for the next batch, validation and gaps between allocations.
 FEW_LAYERS = 4  # Up to here, a compile costs too little to be worth foreseeing.
 
 
@@ -56,18 +52,17 @@ def scratch_bytes(program: jax.stages.Compiled) -> int:
 
 
 def compile_step(job: Job) -> CompiledStep:
-    """At the level of recomputation that was asked for; for `auto`, at the first that fits, or else the last."""
+    """At the `train.remat` that was asked for. `auto` takes the first that fits, or the last."""
     *lighter, last = REMAT_LEVELS if job.config.train.remat == "auto" else [job.config.train.remat]
-    budget, resident = HEADROOM * room(), _resident(job)
+    budget = HEADROOM * room() - _resident(job)
     for level in lighter:
-        if resident + _least_saved(job, level) > budget:
+        if _least_saved(job, level) > budget:
             continue
         try:
-            if (compiled := _compile(job, level)).need <= budget:
+            compiled = _compile(job, level)
+            if compiled.need <= HEADROOM * room():
                 return compiled
-        except (
-            jax.errors.JaxRuntimeError
-        ) as error:  # XLA tries kernels on real buffers while it compiles.
+        except jax.errors.JaxRuntimeError as error:  # XLA tries kernels on real buffers.
             if not _is_out_of_memory(error):
                 raise
     return _compile(job, last)
@@ -80,8 +75,9 @@ def require_room(job: Job, need: int) -> None:
 
 def shortage(job: Job, need: int) -> str:
     """The need, the room, and what to change."""
-    config, resident = job.config, _resident(job)
-    train, remedies = config.train, []
+    train = job.config.train
+    resident = _resident(job)
+    remedies = []
     if resident < room():
         if train.accumulation < (rows := _device_rows(job)):
             finer = next(n for n in range(train.accumulation + 1, rows + 1) if rows % n == 0)
@@ -91,22 +87,22 @@ def shortage(job: Job, need: int) -> str:
         remedies.append("a shorter data.seq_len")
     if (job.mesh.shape[FSDP] if job.mesh else 1) < jax.device_count():
         remedies.append("a larger mesh.fsdp, to split the weights over more devices")
-    if config.lora is None:
+    if job.record.lora is None:
         remedies.append(
-            "lora={}, to train only an adapter" if config.model.source else "a smaller model"
+            "lora={}, to train only an adapter" if job.record.base else "a smaller model"
         )
     else:
         remedies.append("a quantized base (a GGUF, or model.quantize=q4_k_m) or a smaller one")
     return (
-        f"Out of memory: a step needs {in_units(need)} or more, of which {in_units(resident)} are weights and "
-        f"optimizer state, and this process has {in_units(room())} on the {device().device_kind}. "
-        f"Try {'; or '.join(remedies)}."
+        f"Out of memory: a step needs {in_units(need)} or more, of which {in_units(resident)} are "
+        f"weights and optimizer state, and this process has {in_units(room())} on the "
+        f"{device().device_kind}. Try {'; or '.join(remedies)}."
     )
 
 
 @contextlib.contextmanager
 def explaining_exhaustion(job: Job | None = None, need: int = 0) -> Iterator[None]:
-    """Turn the allocator's own failure into advice. Without a job, it is the model's load that is watched."""
+    """Turn the allocator's failure into advice: for a job's step, or else for loading a model."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -115,8 +111,9 @@ def explaining_exhaustion(job: Job | None = None, need: int = 0) -> Iterator[Non
         advice = (
             shortage(job, need or _resident(job))
             if job
-            else f"Out of memory: the model alone does not fit in the {in_units(room())} that this process has on the "
-            f"{device().device_kind}. Try lora={{}} with model.quantize=q4_k_m, or a smaller model."
+            else f"Out of memory: the model alone does not fit in the {in_units(room())} that this "
+            f"process has on the {device().device_kind}. Try lora={{}} with model.quantize=q4_k_m, "
+            "or a smaller model."
         )
         raise UserError(
             f"{advice} Is another program using the device? ({str(error).splitlines()[0]})"
@@ -151,30 +148,32 @@ def compiler_options(job: Job) -> dict[str, Any]:
 
 
 def _least_saved(job: Job, level: str) -> float:
-    """A low guess at what the layers keep for the backward pass, from traces of one layer and of two."""
+    """A low guess at the activations that the layers keep, from traces of the first few layers."""
     model = job.step.model
     if model.config.layers <= FEW_LAYERS:
         return 0
     rows = _device_rows(job) // job.step.accumulation
-    part = jax.tree.map(
+    micro_batch = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), job.batch_shapes
     )
+    variables = job.state_shapes.weights, job.frozen
+    weight_shapes = {leaf.shape for leaf in jax.tree.leaves(variables)}
 
     def saved(layers: int) -> int:
         short = model.clone(config=dataclasses.replace(model.config, layers=layers), remat=level)
-        loss = dataclasses.replace(job.step, model=short).summed_loss
-        with quiet():
-            residuals = jax.eval_shape(
-                lambda weights, *rest: jax.vjp(lambda weights: loss(weights, *rest), weights)[1],
-                *(job.state_shapes.weights, job.frozen, part),
-            )
-        of_weights = {
-            leaf.shape for leaf in jax.tree.leaves((job.state_shapes.weights, job.frozen))
-        }
-        return nbytes([leaf for leaf in jax.tree.leaves(residuals) if leaf.shape not in of_weights])
+        sums = dataclasses.replace(job.step, model=short).sums
 
-    # XLA recomputes cheap elementwise residuals inside its fusions, so it keeps only a part of those that JAX names.
-    return (saved(2) - saved(1)) * model.config.layers / 3
+        def pull_back(weights: Variables, frozen: Variables, batch: Batch) -> Any:
+            return jax.vjp(lambda weights: sums(weights | frozen, batch)["loss"], weights)[1]
+
+        with quiet():
+            residuals = jax.tree.leaves(jax.eval_shape(pull_back, *variables, micro_batch))
+        return nbytes([leaf for leaf in residuals if leaf.shape not in weight_shapes])
+
+    period = min(len(model.config.pattern), FEW_LAYERS)
+    each_layer = (saved(1 + period) - saved(1)) / period
+    # XLA recomputes cheap elementwise residuals inside its fusions, and so keeps only some of these.
+    return each_layer * model.config.layers / 3
 
 
 def _resident(job: Job) -> int:
@@ -182,7 +181,7 @@ def _resident(job: Job) -> int:
 
 
 def _device_rows(job: Job) -> int:
-    return job.config.train.batch_size // (job.mesh.size if job.mesh else 1)
+    return job.config.train.batch_size // job.devices
 
 
 def _is_out_of_memory(error: Exception) -> bool:

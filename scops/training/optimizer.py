@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from scops.config import OptimizerConfig
 
@@ -15,19 +14,18 @@ type Optimizer = (
 
 
 def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """From the count of updates made so far to the next one's rate. The first is above 0, the last is the floor."""
+    """From the count of updates made so far to the next one's rate.
 
-    def schedule(count: ArrayLike) -> jax.Array:
-        step = jnp.asarray(count, jnp.float32) + 1
-        warmed = jnp.minimum(step / max(config.warmup_steps, 1), 1)
-        peak_step = max(config.warmup_steps, 1)
-        decayed = jnp.clip((step - peak_step) / max(steps - peak_step, 1), 0, 1)
-        left = (1 + jnp.cos(jnp.pi * decayed)) / 2 if config.schedule == "cosine" else 1 - decayed
-        return (
-            config.lr * warmed * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)
-        )
-
-    return schedule
+    The first rate is above 0, that of step `warmup_steps` is the peak, and the last is the floor.
+    """
+    peak_step = max(config.warmup_steps, 1)
+    decay_steps = max(steps - peak_step, 1)
+    warmup = optax.linear_schedule(config.lr / peak_step, config.lr, peak_step - 1)
+    if config.schedule == "cosine":
+        decay = optax.cosine_decay_schedule(config.lr, decay_steps, config.final_lr_fraction)
+    else:
+        decay = optax.linear_schedule(config.lr, config.lr * config.final_lr_fraction, decay_steps)
+    return optax.join_schedules([warmup, decay], [peak_step - 1])
 
 
 def make_optimizer(
@@ -54,7 +52,7 @@ def make_optimizer(
 def choose_optimizer(
     config: OptimizerConfig, steps: int, own: Optimizer | None
 ) -> tuple[optax.GradientTransformation, optax.Schedule]:
-    """With the rate to log, which cannot be known for an optimizer that comes ready-made."""
+    """With the learning rate to log, which is unknown for an optimizer that comes ready-made."""
     schedule = learning_rate(config, steps)
     if own is None:
         return make_optimizer(config, schedule), schedule

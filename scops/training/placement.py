@@ -1,4 +1,4 @@
-"""Where arrays live: over a mesh, or with None for the mesh, on one device and with no trace of sharding."""
+"""Where arrays live: over a mesh or, if the mesh is None, on one device with no sharding at all."""
 
 import functools
 import logging
@@ -21,7 +21,7 @@ def device() -> Any:
 
 
 def make_mesh(config: Config) -> Mesh | None:
-    """Neighbours along `fsdp`, which talk at every layer, are on the same host as far as they can be."""
+    """Neighbours along `fsdp` talk at every layer, so they share a host where they can."""
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     data, fsdp = mesh_shape(config, len(devices), may_idle=jax.process_count() == 1)
     if data * fsdp < len(devices):
@@ -34,28 +34,28 @@ def make_mesh(config: Config) -> Mesh | None:
 
 
 def mesh_shape(config: Config, devices: int, *, may_idle: bool) -> tuple[int, int]:
-    """The sizes of `data` and `fsdp`. An axis of -1 takes as many devices as still gives each the same rows."""
-    data, fsdp, train = config.mesh.data, config.mesh.fsdp, config.train
-    rows, fixed = train.batch_size // train.accumulation, abs(data * fsdp)
+    """The sizes of `data` and `fsdp`. -1 takes the most devices that get equal shares of rows."""
+    data, fsdp = config.mesh.data, config.mesh.fsdp
+    train = config.train
+    rows = train.batch_size // train.accumulation
+    fixed = abs(data * fsdp)
     named = f"mesh.data={data} and mesh.fsdp={fsdp}"
     if fixed > devices:
         raise UserError(f"{named} need {fixed} devices, but there are {devices}")
     if -1 in (data, fsdp):
-        most = devices // fixed
-        free = (
-            max((n for n in range(1, most + 1) if rows % (n * fixed) == 0), default=1)
-            if may_idle
-            else most
-        )
+        free = devices // fixed
+        if may_idle:
+            free = max((n for n in range(1, free + 1) if rows % (n * fixed) == 0), default=1)
         data, fsdp = (abs(data), free) if fsdp == -1 else (free, fsdp)
     if data * fsdp < devices and not may_idle:
         raise UserError(
-            f"{named} use {data * fsdp} devices, but several processes must use all of their {devices}"
+            f"{named} use {data * fsdp} devices, but several processes must use all of "
+            f"their {devices}"
         )
     if rows % (data * fsdp):
         raise UserError(
-            f"train.batch_size ({train.batch_size}) must be a multiple of train.accumulation ({train.accumulation}) "
-            f"times the mesh's {data * fsdp} devices"
+            f"train.batch_size ({train.batch_size}) must be a multiple of train.accumulation "
+            f"({train.accumulation}) times the mesh's {data * fsdp} devices"
         )
     return data, fsdp
 
@@ -102,8 +102,8 @@ def send(rows: Any, mesh: Mesh | None = None) -> Any:
     return jax.tree.map(one, rows)
 
 
-def tell(numbers: list[int], mesh: Mesh | None) -> Any:
-    """Start telling the other processes some numbers. Gives a row of them for each process, among rows of zeros."""
+def all_gather(numbers: list[int], mesh: Mesh | None) -> Any:
+    """Every process's numbers as a row, among rows of zeros. It returns before they arrive."""
     if mesh is None or jax.process_count() == 1:
         return np.array([numbers])
     own = np.zeros((len(mesh.local_devices), len(numbers)), np.int32)

@@ -27,14 +27,12 @@ EXAMPLE_CHARACTERS = 4000
 
 
 def dry_run(config: Config) -> None:
-    """Print an example, the data's counts and the step's memory. The run folder is read, but never written."""
+    """Print an example, the data's counts and the step's memory. It never writes to the run."""
     cluster.join()
-    console, folder = (
-        Console(
-            soft_wrap=True, markup=False, highlight=False, emoji=False, quiet=not cluster.is_first()
-        ),
-        RunFolder(Path(config.out).expanduser()),
+    console = Console(
+        soft_wrap=True, markup=False, highlight=False, emoji=False, quiet=not cluster.is_first()
     )
+    folder = RunFolder(Path(config.out).expanduser())
     folder.require_free_or_run()
     with explaining_exhaustion():
         job = prepare(config, folder.saved_tokenizer())
@@ -51,23 +49,26 @@ def dry_run(config: Config) -> None:
 
 
 def summary(job: Job, compiled: CompiledStep) -> str:
-    config, state, model = job.config, job.state_shapes, compiled.step.model
+    config = job.config
+    state = job.state_shapes
+    model = compiled.step.model
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
     epochs = job.steps * config.train.batch_size / job.train.rows
     parts = {
         "trained weights": device_bytes(state.weights),
         "frozen weights": device_bytes(job.frozen),
+        "optimizer": device_bytes(state.moments),
     }
-    parts["optimizer"] = device_bytes(state.moments)
     parts["gradients and activations"] = max(compiled.need - sum(parts.values()), 0)
     where = f"the {device().device_kind}"
     if job.mesh:
         where = f"each of {' x '.join(f'{n} {axis}' for axis, n in job.mesh.shape.items())} devices"
+    shares = ", ".join(f"{name} {in_units(size)}" for name, size in parts.items() if size)
     return (
         f"Training {parameters:,} parameters in {jnp.dtype(model.dtype)}: {job.steps:,} steps of "
         f"{config.train.batch_size} rows of {config.data.seq_len} tokens, {epochs:,.2f} epochs.\n"
         f"Memory with remat {model.remat}: {in_units(compiled.need)} of {in_units(room())} on "
-        f"{where} ({', '.join(f'{name} {in_units(size)}' for name, size in parts.items() if size)})."
+        f"{where} ({shares})."
     )
 
 
@@ -85,6 +86,7 @@ def _example(data: Dataset) -> Text:
 def _counts(data: Dataset) -> str:
     stats = data.stats
     return (
-        f"{stats.examples:,} examples, {stats.tokens:,} tokens, {stats.targets:,} targets; {stats.dropped:,} dropped, "
-        f"{stats.truncated:,} truncated; {data.rows:,} rows, {stats.fill:.1%} full"
+        f"{stats.examples:,} examples, {stats.tokens:,} tokens, {stats.targets:,} targets; "
+        f"{stats.dropped:,} dropped, {stats.truncated:,} truncated; "
+        f"{data.rows:,} rows, {stats.fill:.1%} full"
     )

@@ -7,7 +7,7 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -15,11 +15,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from scops.training import cluster
 from scops.training.job import Job
 from scops.training.memory import in_units
+from scops.training.metrics import Line
 from scops.training.placement import device
 
 logger = logging.getLogger(__name__)
 
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name found in the device's counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -29,20 +30,21 @@ PEAK_TFLOPS = {
     "A100": 312,
 }
 
-Line = Mapping[str, float]
-
 
 class Speedometer:
     """Tokens a second since the last reading, with the clock stopped for validation and saving."""
 
     def __init__(self) -> None:
-        self._since, self._tokens = time.perf_counter(), 0
+        self._since = time.perf_counter()
+        self._tokens = 0
 
     def count(self, tokens: int) -> None:
         self._tokens += tokens
 
     def read(self, now: float) -> float:
-        rate, self._since, self._tokens = self._tokens / (now - self._since), now, 0
+        rate = self._tokens / (now - self._since)
+        self._since = now
+        self._tokens = 0
         return rate
 
     @contextlib.contextmanager
@@ -85,17 +87,15 @@ def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | Non
 
 
 def _describe(job: Job, line: Line) -> str:
-    rate, model = line["tokens_per_second"], job.step.model
-    tflops = (
-        rate * model.config.flops_per_token(job.config.data.seq_len, frozen=bool(model.lora)) / 1e12
-    )
+    rate = line["tokens_per_second"]
+    model = job.step.model
+    flops = model.config.flops_per_token(job.config.data.seq_len, frozen=bool(model.lora))
+    tflops = rate * flops / 1e12
     peak = next((peak for name, peak in PEAK_TFLOPS.items() if name in device().device_kind), None)
-    usage = (
-        f"{tflops / peak / (job.mesh.size if job.mesh else 1):.0%} MFU"
-        if peak
-        else f"{tflops:.3g} TFLOP/s"
+    usage = f"{tflops / peak / job.devices:.0%} MFU" if peak else f"{tflops:.3g} TFLOP/s"
+    tokens_left = (job.steps - line["step"]) * line["tokens"] / line["step"]
+    return (
+        f"loss {line['loss']:.4f}  {rate:,.0f} tok/s  {usage}  "
+        f"{in_units(line['peak_memory_bytes'])}  "
+        f"{datetime.timedelta(seconds=math.ceil(tokens_left / rate))} left"
     )
-    left = datetime.timedelta(
-        seconds=math.ceil((job.steps - line["step"]) * line["tokens"] / line["step"] / rate)
-    )
-    return f"loss {line['loss']:.4f}  {rate:,.0f} tok/s  {usage}  {in_units(line['peak_memory_bytes'])}  {left} left"

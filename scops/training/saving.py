@@ -25,18 +25,17 @@ class Saver:
     """Writes one checkpoint at a time. Old ones go only after the new one is whole."""
 
     def __init__(self, folder: RunFolder, keep: int) -> None:
-        self._folder, self._store, self._keep = folder, folder.checkpoints, keep
+        self._folder = folder
+        self._keep = keep
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
-        logging.getLogger("absl").addFilter(
-            _is_news
-        )  # It stays, since orbax's threads may outlive the run.
+        logging.getLogger("absl").addFilter(_is_news)  # For good: orbax's threads outlive the run.
 
     def save(self, step: int, state: TrainState, tokens: int) -> None:
         """Returns once the state is copied to the host, so that the next step may overwrite it."""
         self.wait()
         with self._explaining_failure(step):
-            finish = self._store.start_saving(step, _trees(state), {"tokens": tokens})
+            finish = self._folder.checkpoints.start_saving(step, _trees(state), {"tokens": tokens})
         self._saving = self._thread.submit(self._finish, step, finish)
 
     def poll(self) -> None:
@@ -62,15 +61,13 @@ class Saver:
 
     def _prune(self) -> None:
         if cluster.is_first():
-            self._store.prune(self._keep)
+            self._folder.checkpoints.prune(self._keep)
 
     @contextlib.contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:
         try:
             yield
-        except (
-            Exception
-        ) as error:  # tensorstore reports a full disk as a ValueError, orbax as a RuntimeError.
+        except Exception as error:  # A full disk is tensorstore's ValueError, or a RuntimeError.
             self._prune()
             raise UserError(
                 f"Saving step {step} failed: {str(error)[:300]}\n{last_good(self._folder)}"
@@ -85,9 +82,7 @@ def last_good(folder: RunFolder) -> str:
 
 def restore(job: Job, checkpoint: Checkpoint) -> TrainState:
     shapes = _trees(job.state_shapes)
-    for weight in jax.tree.leaves(
-        job.inherited
-    ):  # The checkpoint's take their place, and need their room.
+    for weight in jax.tree.leaves(job.inherited):  # The checkpoint's need their room.
         weight.delete()
     trees = checkpoint.restore(shapes)
     return TrainState(
@@ -97,18 +92,20 @@ def restore(job: Job, checkpoint: Checkpoint) -> TrainState:
 
 def require_disk_space(job: Job, folder: RunFolder, step: int) -> None:
     """Room for the checkpoints that will be kept, and for one more while it is written."""
-    settings, size = job.config.checkpoint, nbytes(job.state_shapes)
+    settings = job.config.checkpoint
+    size = nbytes(job.state_shapes)
     saves = (job.steps - 1) // settings.every - step // settings.every + 1
     more = max(min(saves, settings.keep + 1 - len(folder.checkpoints.all())), 1)
     if (free := shutil.disk_usage(folder.path).free) < more * size:
         raise UserError(
-            f"The disk under {folder.path} has {in_units(free)} free, but this run needs room for {more} more "
-            f"checkpoint(s) of {in_units(size)}. Free some space, lower checkpoint.keep, or choose another out=."
+            f"The disk under {folder.path} has {in_units(free)} free, but this run needs room "
+            f"for {more} more checkpoint(s) of {in_units(size)}. Free some space, lower "
+            "checkpoint.keep, or choose another out=."
         )
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """orbax logs a failed write from each of its threads, and then raises it, which is when it gets reported."""
+    """orbax logs a failed write from each of its threads, and then raises it. Once is enough."""
     return not (record.exc_info and "orbax" in record.pathname)
 
 

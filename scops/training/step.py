@@ -1,6 +1,7 @@
-"""One optimizer step, the same for pretraining, fine-tuning, LoRA and QLoRA.
+"""One optimizer step, the same for every objective, with or without an adapter.
 
-The model's variables are split by collection into `weights`, which train and are float32, and `frozen`.
+The model's variables are split by collection into `weights`, which train and are float32, and
+`frozen`.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,7 @@ from jax.sharding import Mesh
 from model import Transformer
 from model.sharding import WHOLE, specs, sum_over_devices
 from scops.data import Batch
-
-Variables = dict[str, Any]
-Loss = Callable[
-    [Transformer, Variables, Batch], Any
-]  # a scalar: the sum over the batch's targets, not their mean
+from scops.training.objective import SFT, Loss, Metrics, Objective, Variables  # noqa: F401
 
 FIRST_LOSS_SCALE = 2.0**15
 MAX_LOSS_SCALE = 2.0**24
@@ -59,29 +56,31 @@ class TrainState(NamedTuple):
     health: Health
 
 
-class Metrics(NamedTuple):
-    loss: jax.Array
+class Outcome(NamedTuple):
+    """What a step reports."""
+
+    metrics: Metrics  # the objective's means, "loss" among them
     grad_norm: jax.Array  # before clipping
     lr: jax.Array
     loss_scale: jax.Array
     skipped: jax.Array
     failures: jax.Array
 
-
-def cross_entropy(model: Transformer, variables: Variables, batch: Batch) -> Any:
-    return model.apply(variables, *batch, method="loss")
+    @property
+    def loss(self) -> jax.Array:
+        return self.metrics["loss"]
 
 
 @dataclass(frozen=True)
 class Step:
-    """A pure function from `(state, frozen, batch)` to `(state, metrics)`, with what it closes over."""
+    """A pure function from `(state, frozen, batch)` to `(state, outcome)`, and its constants."""
 
     model: Transformer
     optimizer: optax.GradientTransformation
     schedule: optax.Schedule
     clip_norm: float | None = None
     accumulation: int = 1
-    loss: Loss = cross_entropy
+    objective: Objective = SFT
     mesh: Mesh | None = None
 
     def initial_state(self, weights: Variables) -> TrainState:
@@ -89,63 +88,32 @@ class Step:
 
     def __call__(
         self, state: TrainState, frozen: Variables, batch: Batch
-    ) -> tuple[TrainState, Metrics]:
+    ) -> tuple[TrainState, Outcome]:
         scale = state.health.loss_scale if self.scales_loss else jnp.float32(1)
-        loss, grads = self.gradients(state.weights, frozen, batch, scale)
+        metrics, grads = self.gradients(state.weights, frozen, batch, scale)
         with jax.named_scope("optimizer"):  # `scops profile` goes by this name.
-            return self._update(state, loss, grads, scale)
-
-    def _update(
-        self, state: TrainState, loss: jax.Array, grads: Variables, scale: jax.Array
-    ) -> tuple[TrainState, Metrics]:
-        norm = optax.tree.norm(grads) / scale
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-
-        # From here on all is elementwise, the skip too, so XLA makes it one pass in place over each weight.
-        factor = (
-            1 / scale
-            if self.clip_norm is None
-            else self.clip_norm / jnp.maximum(norm, self.clip_norm) / scale
-        )
-        updates, moments = self.optimizer.update(
-            optax.tree.scale(factor, grads), state.moments, state.weights
-        )
-        weights = optax.apply_updates(state.weights, updates)
-        weights, moments = optax.tree.where(
-            finite, (weights, moments), (state.weights, state.moments)
-        )
-
-        health = state.health.after(loss, finite, scaled=self.scales_loss)
-        metrics = Metrics(
-            loss,
-            norm,
-            jnp.asarray(self.schedule(state.health.updates)),
-            scale,
-            ~finite,
-            health.failures,
-        )
-        return TrainState(weights, moments, health), metrics
+            return self._update(state, metrics, grads, scale)
 
     def gradients(
         self, weights: Variables, frozen: Variables, batch: Batch, scale: jax.Array | float = 1.0
-    ) -> tuple[jax.Array, Variables]:
-        """The mean loss over the batch's targets, and `scale` times its gradient."""
-        targets = jnp.maximum(
-            batch.mask.sum(), 1
-        )  # Of the whole step, so that no split changes a token's weight.
-        return self.over_devices(
-            lambda variables, rows: self._accumulate(
-                variables[0], variables[1], rows, scale, targets
-            ),
-            (weights, frozen),
-            batch,
-            self.mesh and (WHOLE, specs(weights, self.mesh)),
-        )
+    ) -> tuple[Metrics, Variables]:
+        """The objective's means over the batch, and `scale` times the gradient of its loss."""
+        divisor = jnp.maximum(self.objective.divisor(batch), 1)
 
-    def total_loss(self, weights: Variables, frozen: Variables, batch: Batch) -> jax.Array:
-        return self.over_devices(
-            lambda variables, rows: self.summed_loss(variables, {}, rows), weights | frozen, batch
-        )
+        def on_device(variables: tuple[Variables, Variables], rows: Batch) -> Any:
+            return self._accumulate(*variables, rows, scale, divisor)
+
+        out_specs = self.mesh and (WHOLE, specs(weights, self.mesh))
+        return self.over_devices(on_device, (weights, frozen), batch, out_specs)
+
+    def evaluate(self, variables: Variables, batch: Batch) -> Metrics:
+        """The objective's sums over the whole batch."""
+        return self.over_devices(self.sums, variables, batch)
+
+    def sums(self, variables: Variables, rows: Batch) -> Metrics:
+        """The objective's sums over the rows that one device has at once."""
+        sums = self.objective.sums(self.model, variables, rows)
+        return {name: jnp.asarray(value, jnp.float32) for name, value in sums.items()}
 
     def over_devices(
         self,
@@ -154,10 +122,20 @@ class Step:
         batch: Batch,
         out_specs: Any = WHOLE,
     ) -> Any:
-        """`function(variables, batch)`, which must be a sum over the batch's rows, with each device doing its own."""
+        """`function(variables, batch)`, a sum over the rows, with each device doing its own."""
         if self.mesh is None:
             return function(variables, batch)
         return sum_over_devices(function, self.mesh, variables, batch, out_specs)
+
+    def micro_batches(self, batch: Batch) -> Batch:
+        """From [rows, ...] to [accumulation, rows of a micro-batch, ...]."""
+        return jax.tree.map(
+            lambda rows: rows.reshape(-1, self.accumulation, *rows.shape[1:]).swapaxes(0, 1), batch
+        )
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.model.dtype == jnp.float16
 
     def _accumulate(
         self,
@@ -165,30 +143,46 @@ class Step:
         frozen: Variables,
         batch: Batch,
         scale: jax.Array | float,
-        targets: jax.Array,
-    ) -> tuple[jax.Array, Variables]:
-        def share(part: Batch) -> tuple[jax.Array, Variables]:
-            loss, pull_back = jax.vjp(
-                lambda weights: self.summed_loss(weights, frozen, part), weights
-            )
-            return loss / targets, pull_back(jnp.float32(scale) / targets)[0]
+        divisor: jax.Array,
+    ) -> tuple[Metrics, Variables]:
+        def share(rows: Batch) -> tuple[Metrics, Variables]:
+            """What these rows add to the step's means and gradient."""
+
+            def loss(weights: Variables) -> tuple[jax.Array, Metrics]:
+                sums = self.sums(weights | frozen, rows)
+                return sums["loss"], sums
+
+            _, pull_back, sums = jax.vjp(loss, weights, has_aux=True)
+            means = {name: value / divisor for name, value in sums.items()}
+            return means, pull_back(jnp.float32(scale) / divisor)[0]
 
         if self.accumulation == 1:
             return share(batch)
-        zeros = (jnp.float32(0), optax.tree.zeros_like(weights))
-        return jax.lax.scan(
-            lambda total, part: (optax.tree.add(total, share(part)), None), zeros, self.parts(batch)
-        )[0]
 
-    def parts(self, batch: Batch) -> Batch:
-        """[accumulation, rows, length]"""
-        return jax.tree.map(
-            lambda rows: rows.reshape(-1, self.accumulation, rows.shape[1]).swapaxes(0, 1), batch
+        def add_share(grads: Variables, rows: Batch) -> tuple[Variables, Metrics]:
+            means, more = share(rows)
+            return optax.tree.add(grads, more), means
+
+        zeros = optax.tree.zeros_like(weights)
+        grads, means = jax.lax.scan(add_share, zeros, self.micro_batches(batch))
+        return jax.tree.map(jnp.sum, means), grads
+
+    def _update(
+        self, state: TrainState, metrics: Metrics, grads: Variables, scale: jax.Array
+    ) -> tuple[TrainState, Outcome]:
+        norm = optax.tree.norm(grads) / scale
+        finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(norm)
+
+        # The rest is elementwise, the skip too, so XLA makes it one pass in place over each weight.
+        clip = 1 if self.clip_norm is None else self.clip_norm / jnp.maximum(norm, self.clip_norm)
+        grads = optax.tree.scale(clip / scale, grads)
+        updates, moments = self.optimizer.update(grads, state.moments, state.weights)
+        weights = optax.apply_updates(state.weights, updates)
+        weights, moments = optax.tree.where(
+            finite, (weights, moments), (state.weights, state.moments)
         )
 
-    def summed_loss(self, weights: Variables, frozen: Variables, batch: Batch) -> jax.Array:
-        return jnp.asarray(self.loss(self.model, weights | frozen, batch), jnp.float32)
-
-    @property
-    def scales_loss(self) -> bool:
-        return self.model.dtype == jnp.float16
+        health = state.health.after(metrics["loss"], finite, scaled=self.scales_loss)
+        lr = jnp.asarray(self.schedule(state.health.updates))
+        outcome = Outcome(metrics, norm, lr, scale, ~finite, health.failures)
+        return TrainState(weights, moments, health), outcome

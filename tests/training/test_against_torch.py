@@ -80,7 +80,8 @@ def test_gradients_match(torch, transformers, quick_jit, random_model, random_ba
     theirs = their_model(torch, transformers, model.config, weights["params"])
     expected_loss, _, _ = next(their_steps(torch, theirs, [batch]))
 
-    loss, grads = quick_jit(our_step(model).gradients)(weights, {}, batch)
+    metrics, grads = quick_jit(our_step(model).gradients)(weights, {}, batch)
+    loss = metrics["loss"]
 
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     for path, grad in flatten_dict(grads["params"]).items():

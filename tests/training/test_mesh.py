@@ -74,8 +74,8 @@ def test_on_a_gpu_the_sharded_path_gives_the_plain_gradients(gpu, kind, remat):
         text = lowered.as_text()
         assert "mosaic_gpu" in text and ("all_gather" in text) == (step is not plain)
         results.append(jax.device_get(lowered.compile()(weights, frozen, batch)))
-    (loss, grads), (sharded_loss, sharded_grads) = results
-    assert sharded_loss == pytest.approx(loss, rel=1e-3)
+    (means, grads), (sharded_means, sharded_grads) = results
+    assert sharded_means == pytest.approx(means, rel=1e-3)
     for (path, want), got in zip(
         jax.tree.leaves_with_path(grads), jax.tree.leaves(sharded_grads), strict=True
     ):

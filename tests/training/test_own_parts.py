@@ -1,5 +1,6 @@
 """Muon, a user's own optimizer or loss, and TensorBoard's events."""
 
+import contextlib
 import logging
 import re
 
@@ -12,7 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import scops
 from scops.config import OptimizerConfig
 from scops.errors import UserError
-from scops.training import events, train
+from scops.training import train
+from scops.training.metrics import MetricsLog
 from scops.training.optimizer import make_optimizer
 
 
@@ -23,13 +25,13 @@ def scalars(folder, name):
 
 
 def test_tensorboard_forgets_the_steps_that_a_resumed_run_takes_again(tmp_path):
-    events.begin(tmp_path, 0)
-    for step in (1, 200, 300, 70_000):
-        events.log(tmp_path, {"step": step, "loss": step / 2})
-    with next(tmp_path.iterdir()).open("ab") as file:
+    with contextlib.closing(MetricsLog(tmp_path, 0)) as log:
+        for step in (1, 200, 300, 70_000):
+            log.write({"step": step, "loss": step / 2})
+    with next(tmp_path.glob("events*")).open("ab") as file:
         file.write(b"torn")
-    events.begin(tmp_path, 200)
-    events.log(tmp_path, {"step": 300, "loss": float("inf")})
+    with contextlib.closing(MetricsLog(tmp_path, 200)) as log:
+        log.write({"step": 300, "loss": float("inf")})
     assert scalars(tmp_path, "loss") == {1: 0.5, 200: 100, 300: float("inf")}
 
 

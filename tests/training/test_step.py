@@ -30,11 +30,11 @@ def test_accumulation_keeps_the_gradient_of_rows_with_1_and_100_targets(
 ):
     (model, weights), batch = random_model(layers=1), random_batch(0, length=100)
     batch = batch._replace(mask=np.arange(100) < np.array([1, 100, 0, 100])[:, None])
-    loss, grads = quick_jit(step_for(model).gradients)(weights, {}, batch)
+    means, grads = quick_jit(step_for(model).gradients)(weights, {}, batch)
 
     split = dataclasses.replace(step_for(model), accumulation=2)
-    split_loss, split_grads = quick_jit(split.gradients)(weights, {}, batch)
-    assert split_loss == pytest.approx(float(loss), rel=1e-6)
+    split_means, split_grads = quick_jit(split.gradients)(weights, {}, batch)
+    assert split_means["loss"] == pytest.approx(float(means["loss"]), rel=1e-6)
     assert distance(split_grads, grads) < 1e-5
 
 
@@ -128,7 +128,7 @@ def test_float32_is_never_tf32(steps, random_batch):
 def test_the_step_adds_no_loop_and_no_branch_to_the_loss(random_model, random_batch, monkeypatch):
     model, weights = random_model(layers=1)
     monkeypatch.setattr(
-        Step, "summed_loss", lambda _, weights, *rest: sum(map(jnp.sum, jax.tree.leaves(weights)))
+        Step, "sums", lambda _, weights, rows: {"loss": sum(map(jnp.sum, jax.tree.leaves(weights)))}
     )
     step = step_for(model)
     program = (

@@ -1,0 +1,59 @@
+"""A run's metrics, as lines of JSON and as TensorBoard's events."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+# tensorboardX's `SummaryWriter` writes on a thread of its own, where a full disk goes unreported,
+# and names a file by the second, which a quick restart overwrites. This is the layer beneath it.
+from tensorboardX import RecordWriter
+from tensorboardX.proto.event_pb2 import Event
+
+from scops.store.record import METRICS
+from scops.training import cluster
+
+EVENTS = "events.out.tfevents."
+
+Line = Mapping[str, float]
+
+
+class MetricsLog:
+    """For the steps after `start`. Of several processes, only the first writes."""
+
+    def __init__(self, folder: Path, start: int) -> None:
+        self._folder = folder
+        self._start = start
+        self._events: Any = None
+
+    def write(self, line: Line) -> None:
+        if not cluster.is_first():
+            return
+        # JSON has no NaN.
+        finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
+        with (self._folder / METRICS).open("a") as file:
+            file.write(f"{json.dumps(finite)}\n")
+        if self._events is None:
+            self._open_events()
+        scalars = [{"tag": name, "simple_value": line[name]} for name in line if name != "step"]
+        self._write_event(int(line["step"]), summary={"value": scalars})
+        self._events.flush()
+
+    def close(self) -> None:
+        if self._events:
+            with contextlib.suppress(OSError):  # Only a write that has failed already is left.
+                self._events.close()
+
+    def _open_events(self) -> None:
+        """A new file, which tells TensorBoard to forget the steps that run again."""
+        earlier = [int(path.suffix[1:]) for path in self._folder.glob(EVENTS + "[0-9]" * 6)]
+        number = max(earlier, default=0) + 1  # TensorBoard reads them in the order of their names.
+        self._events = RecordWriter(str(self._folder.absolute() / f"{EVENTS}{number:06d}"))
+        self._write_event(0, file_version="brain.Event:2")
+        self._write_event(self._start + 1, session_log={"status": "START"})
+
+    def _write_event(self, step: int, **content: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
