@@ -32,7 +32,7 @@ def flash_attention(
     _check(q, k, v, causal, segment_ids)
     if window is not None and not causal:
         raise ValueError("a window needs causal=True")
-    window = effective_window(window, k.shape[1])
+    window = _effective_window(window, k.shape[1])
     q = floats(q)
     dim = q.shape[-1]
     scale = dim**-0.5 if scale is None else float(scale)
@@ -62,7 +62,7 @@ def head_size_obstacle(dim: int) -> str | None:
     return None if dim in BY_HEAD_SIZE else f"needs a head size in {list(BY_HEAD_SIZE)}, not {dim}"
 
 
-def effective_window(window: int | None, keys: int) -> int | None:
+def _effective_window(window: int | None, keys: int) -> int | None:
     """`window`, or None if it hides none of so many keys."""
     if window is not None and (not isinstance(window, numbers.Integral) or window < 1):
         raise ValueError(f"window must be a positive integer or None, not {window!r}")

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_ops.attention import effective_window, head_size_obstacle
+from pallas_ops.attention import head_size_obstacle
 from pallas_ops.attention.reference import attend
 from pallas_ops.cache_attention import pallas
 from pallas_ops.dispatch import choose, dtype_obstacle
@@ -16,13 +16,12 @@ def cache_attention(
     values: jax.Array,
     lengths: jax.Array,
     *,
-    window: int | None = None,
     implementation: str = "auto",
 ) -> jax.Array:
     """q [batch, heads, dim] over keys and values [batch, KV heads, capacity, dim].
 
-    A row sees its first `lengths` slots, or only the latest `window` of those. The other slots may
-    hold any finite values. A length of 0 gives zeros. `implementation` is auto, pallas or xla.
+    A row sees its first `lengths` slots. The others may hold any finite values. A length of 0 gives
+    zeros. `implementation` is auto, pallas or xla.
     """
     batch, kv_heads, capacity, dim = keys.shape
     if (
@@ -40,20 +39,13 @@ def cache_attention(
             "q, keys and values must have one dtype, "
             f"not {q.dtype}, {keys.dtype} and {values.dtype}"
         )
-    window = effective_window(window, capacity)
     obstacle = dtype_obstacle(q.dtype) or head_size_obstacle(dim)
     if capacity % pallas.BLOCK or q.shape[1] > pallas.ROWS * kv_heads:
         obstacle = (
             f"needs a capacity in multiples of {pallas.BLOCK} "
             f"and at most {pallas.ROWS} heads to a KV head"
         )
-    if window:
-        obstacle = "takes no window"
     if choose("cache attention", implementation, {"pallas": obstacle}) == "pallas":
         return pallas.cache_attention(q, keys, values, lengths)
-    slots = jnp.arange(capacity)
-    ends = lengths[:, None, None]
-    visible = slots < ends
-    if window:
-        visible &= slots + window >= jnp.minimum(ends, capacity)
+    visible = jnp.arange(capacity) < lengths[:, None, None]
     return attend(q[:, None], keys, values, visible, dim**-0.5)[:, 0]
