@@ -1,15 +1,15 @@
-"""What every Mosaic GPU kernel here shares: the launch, shared-memory tiles and a ring of buffers."""
+"""What every Mosaic GPU kernel here shares: the launch, layouts and pipelines of copies."""
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import config as jax_config
+from jax._src import config as jax_config  # the project's one private import: see is_interpreted
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -20,9 +20,10 @@ type Index = int | jax.Array
 
 
 def kernel(body: Callable[..., None], *, name: str, **launch: Any) -> Callable[..., Any]:
-    """`plgpu.kernel`, with layouts spelled out rather than inferred, and with no barrier but those written.
+    """`plgpu.kernel`, with layouts spelled out and with no barrier but those written.
 
-    So between a store to shared memory and a read by another warp there must be a barrier or `commit_smem`.
+    So a barrier or `commit_smem` must come between a store to shared memory and another warp's
+    read of it.
     """
     params = plgpu.CompilerParams(
         approx_math=True,
@@ -33,12 +34,15 @@ def kernel(body: Callable[..., None], *, name: str, **launch: Any) -> Callable[.
 
 
 def is_interpreted() -> bool:
-    """Whether the kernel being traced will run in `plgpu.force_gpu_interpret_mode`."""
+    """Whether the kernel being traced will run in `plgpu.force_gpu_interpret_mode`.
+
+    JAX has a public way to set this mode, but none to read it.
+    """
     return jax_config.pallas_tpu_interpret_mode_context_manager.value is not None
 
 
 def multiprocessors() -> int:
-    """How many blocks fill the card. The interpreter gets one: it sees races between blocks that are none."""
+    """How many blocks fill the card. The interpreter gets one: it sees false races between them."""
     return 1 if is_interpreted() else getattr(jax.local_devices()[0], "core_count", 132)
 
 
@@ -50,9 +54,9 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 
 def tiled(*, warps: tuple[int, ...], lanes: tuple[int, ...], vector: int) -> Any:
-    """A register layout, from how many of a warpgroup's 4 warps and of a warp's 32 lanes go along each axis.
+    """A register layout, from how many of the 4 warps and of their 32 lanes go along each axis.
 
-    Each thread holds `vector` neighbours on the last axis. Warps and lanes that are left over hold copies.
+    Each thread holds `vector` neighbours on the last axis. Spare warps and lanes hold copies.
     """
 
     def copies(times: int) -> list[Any]:
@@ -78,7 +82,7 @@ def load(memory: Ref, layout: Any) -> jax.Array:
 
 
 def store(memory: Ref, value: jax.Array) -> None:
-    """Write registers straight to plain memory. From jax 0.12 an assignment refuses less than whole cache lines."""
+    """Write registers to plain memory. From jax 0.12 an assignment takes only whole cache lines."""
     if hasattr(plgpu, "store"):
         plgpu.store(memory, value, optimized=False)
     else:
@@ -86,7 +90,7 @@ def store(memory: Ref, value: jax.Array) -> None:
 
 
 def fetch(source: Ref, buffer: Ref, barrier: Ref) -> None:
-    """Start a copy to shared memory. Being in bounds, a contiguous one needs no tensor map, and is much cheaper."""
+    """Start a copy to shared memory. A contiguous one in bounds is cheap: it has no tensor map."""
     plgpu.copy_gmem_to_smem(source, buffer, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
@@ -100,7 +104,7 @@ def filled(
 def spread(
     vector: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...], layout: Any
 ) -> jax.Array:
-    """Broadcast `vector`, which runs along `axes`, to `shape`. No data moves: its layout is `layout` reduced."""
+    """Broadcast `vector` along `axes` of `shape`. No data moves: its layout is `layout` reduced."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, axes), layout)
 
 
@@ -112,7 +116,7 @@ def set_accumulator(accumulator: Ref, value: jax.Array) -> None:
 
 
 def store_through(staging: Ref, value: jax.Array, destination: Ref, *, add: bool = False) -> None:
-    """Send registers to global memory by way of the copy engine. End the kernel with `wait_smem_to_gmem(0)`."""
+    """Send registers to global memory by the copy engine. End with `wait_smem_to_gmem(0)`."""
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     staging[...] = value
     plgpu.commit_smem()
@@ -124,8 +128,68 @@ def store_through(staging: Ref, value: jax.Array, destination: Ref, *, add: bool
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Pipeline:
+    """Buffers that a warpgroup fills for itself, some steps ahead of reading them."""
+
+    buffers: Any  # a tree of shared memory, each leaf [warpgroups * stages, ...]
+    arrived: Ref
+    warpgroups: int = field(metadata={"static": True})
+
+    @classmethod
+    def allocate(cls, buffers: Any, warpgroups: int = 1) -> "Pipeline":
+        leaves = jax.tree.leaves(buffers)
+        arrived = plgpu.Barrier(num_arrivals=len(leaves), num_barriers=leaves[0].shape[0])
+        return cls(buffers, arrived, warpgroups)
+
+    def loop[Carry](
+        self,
+        steps: Index,
+        sources: Callable[[Index], Any],
+        visit: Callable[[jax.Array, Callable[[], Any], Carry], Carry],
+        carry: Carry,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Carry:
+        """A `fori_loop` of `visit(step, wait, carry)`, where `wait()` gives the step's buffers.
+
+        `sources(step)` is the global memory to copy, in a tree like the buffers'. `meanwhile` runs
+        while the first copies are under way.
+        """
+        stages = self.arrived.shape[0] // self.warpgroups
+        first_slot = lax.axis_index("warpgroup") * stages if self.warpgroups > 1 else 0
+
+        def start(step: Index, slot: Index) -> None:
+            jax.tree.map(
+                lambda buffer, source: fetch(source, buffer.at[slot], self.arrived.at[slot]),
+                self.buffers,
+                sources(step),
+            )
+
+        def run_step(step: jax.Array, carry: Carry) -> Carry:
+            slot = first_slot + lax.rem(step, stages)
+
+            def wait() -> Any:
+                plgpu.barrier_wait(self.arrived.at[slot])
+                return jax.tree.map(lambda buffer: buffer.at[slot], self.buffers)
+
+            carry = visit(step, wait, carry)
+
+            @pl.when(step + stages < steps)
+            def refill() -> None:
+                plgpu.commit_smem()  # Every warp must have read the slot before it is overwritten.
+                start(step + stages, slot)
+
+            return carry
+
+        for step in range(stages):
+            pl.when(step < steps)(functools.partial(start, step, first_slot + step))
+        meanwhile()
+        return lax.fori_loop(0, steps, run_step, carry)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Ring:
-    """The barriers of buffers that one warpgroup fills and others read. Turn n uses slot n % stages."""
+    """The barriers of buffers that one warpgroup fills for others. Turn n uses slot n % stages."""
 
     full: Ref
     empty: Ref
@@ -158,7 +222,8 @@ class Ring:
 
     def wait(self, turn: Index) -> jax.Array:
         """Wait for the data of `turn`, and return its slot."""
-        plgpu.barrier_wait(self.full.at[slot := self.slot(turn)])
+        slot = self.slot(turn)
+        plgpu.barrier_wait(self.full.at[slot])
         return slot
 
     def release(self, turn: Index) -> None:

@@ -146,7 +146,7 @@ def forward(
             weights, softmax = lax.fori_loop(1, count, step, (weights.astype(dtype), softmax))
             q_ring.release(done.tiles)
             add_values(count - 1, weights)
-            log_totals[tile.batch, tile.head, pl.ds(first_query, ROWS)] = softmax.log_total()
+            log_totals[tile.batch, tile.head, pl.ds(first_query, ROWS)] = softmax.logsumexp()
             result = softmax.normalize(weighted[...]).astype(dtype)
             v_ring.release(done.turns + count - 1)
             store_through(

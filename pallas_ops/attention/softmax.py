@@ -43,24 +43,24 @@ def same_segment(row_ids: Ref, column_ids: Ref) -> Callable[[jax.Array], jax.Arr
 
 
 class Softmax(NamedTuple):
-    """Each row's largest scaled score so far, in base 2, and its sum of exponentials relative to that."""
+    """The online softmax of each row, in base 2."""
 
-    peak: jax.Array
-    total: jax.Array
+    running_max: jax.Array  # of the scaled scores
+    running_sum: jax.Array  # of the exponentials, relative to the running max
 
     @classmethod
     def start(cls, rows: int) -> "Softmax":
         return cls(filled((rows,), FLOOR, PER_ROW), filled((rows,), 0, PER_ROW))
 
     def update(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
-        """Take in a tile. Returns its unnormalized weights too, and the factor by which earlier sums shrink."""
-        peak = jnp.maximum(self.peak, scores.max(axis=1) * (scale * LOG2_E))
-        weights = jnp.exp2(scores * (scale * LOG2_E) - along_rows(peak, scores))
-        shrink = jnp.exp2(self.peak - peak)
-        return Softmax(peak, self.total * shrink + weights.sum(axis=1)), weights, shrink
+        """Take in a tile. Also returns its unnormalized weights, and the rescaling of past sums."""
+        new_max = jnp.maximum(self.running_max, scores.max(axis=1) * (scale * LOG2_E))
+        weights = jnp.exp2(scores * (scale * LOG2_E) - along_rows(new_max, scores))
+        rescale = jnp.exp2(self.running_max - new_max)
+        return Softmax(new_max, self.running_sum * rescale + weights.sum(axis=1)), weights, rescale
 
     def normalize(self, weighted: jax.Array) -> jax.Array:
-        return weighted * along_rows(1 / jnp.maximum(self.total, 1e-30), weighted)
+        return weighted * along_rows(1 / jnp.maximum(self.running_sum, 1e-30), weighted)
 
-    def log_total(self) -> jax.Array:
-        return self.peak + jnp.log2(jnp.maximum(self.total, 1e-30))
+    def logsumexp(self) -> jax.Array:
+        return self.running_max + jnp.log2(jnp.maximum(self.running_sum, 1e-30))

@@ -37,7 +37,8 @@ def rms_norm(
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """x over its root mean square on the last axis, times `gain`, computed in float32.
 
-    With a residual, returns the norm of `x + residual` and that sum. `implementation` is auto, pallas or xla.
+    With a residual, returns the norm of `x + residual` and that sum. `implementation` is auto,
+    pallas or xla.
     """
     if gain.shape != x.shape[-1:] or not x.size:
         raise ValueError(f"gain {gain.shape} must match the last axis of a non-empty x {x.shape}")

@@ -1,12 +1,14 @@
 """RMSNorm with the residual add, forward and backward, each in one pass over memory.
 
-A row lives in registers: in one warp if it is narrow, or across a warpgroup if it is wide. The memory bus bounds both
-kernels. The forward one has enough blocks to fill it. The backward one has few, since each sums the gain's gradient
-over the rows that it visits, so the copy engine fetches those ahead. It recomputes the RMS.
+A row lives in registers: in one warp if it is narrow, or across a warpgroup if it is wide. The
+memory bus bounds both kernels. The forward one has enough blocks to fill it. The backward one has
+few, since each sums the gain's gradient over the rows that it visits, so the copy engine fetches
+those ahead. It recomputes the RMS.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic import (
     Index,
+    Pipeline,
     Ref,
-    fetch,
     filled,
     kernel,
     load,
@@ -51,7 +53,7 @@ class Rows(NamedTuple):
         rows, width = shape
         warps = 4 if width > 1024 and width % 256 == 0 else 1
         lanes = math.gcd(32, width // (8 if width < 256 else 2 * warps))
-        # If the rows do not divide evenly, fewer are taken at once and the spare threads repeat them.
+        # If the rows do not divide evenly, fewer are taken at once and spare threads repeat them.
         lane_rows = math.gcd(32 // lanes, rows)
         warp_rows = math.gcd(4 // warps, rows // lane_rows)
         vector = math.gcd(8, width // (warps * lanes))
@@ -64,8 +66,8 @@ class Rows(NamedTuple):
     def at(self, array: Ref, block: Index) -> Ref:
         return array.at[pl.ds(block * self.height, self.height)]
 
-    def read(self, array: Ref, block: Index) -> jax.Array:
-        return load(self.at(array, block), self.layout).astype(jnp.float32)
+    def read(self, memory: Ref) -> jax.Array:
+        return load(memory, self.layout).astype(jnp.float32)
 
     def write(self, array: Ref, block: Index, values: jax.Array) -> None:
         store(self.at(array, block), values.astype(array.dtype))
@@ -96,13 +98,14 @@ def rms_norm(
 def _forward(
     eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    rows, like_x = Rows.of(x.shape), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    rows = Rows.of(x.shape)
+    like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
 
     def body(x: Ref, residual: Ref, gain: Ref, normed: Ref, total: Ref) -> None:
         block = lax.axis_index("blocks")
-        values = rows.read(x, block)
+        values = rows.read(rows.at(x, block))
         if residual is not None:
-            rounded = (values + rows.read(residual, block)).astype(total.dtype)
+            rounded = (values + rows.read(rows.at(residual, block))).astype(total.dtype)
             rows.write(total, block, rounded)
             values = rounded.astype(jnp.float32)
         inverse_rms = rows.each(lax.rsqrt(rows.mean(values * values) + eps))
@@ -128,59 +131,39 @@ def _backward(
     workers = min(blocks, BACKWARD_BLOCKS * multiprocessors())
     streamed = [total, d_normed] if d_total is None else [total, d_normed, d_total]
 
-    def body(
-        streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, buffers: list[Ref], arrived: Ref
-    ) -> None:
+    def body(streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, pipeline: Pipeline) -> None:
         worker = lax.axis_index("workers")
-        rounds = lax.div(blocks - worker + workers - 1, workers)
+        steps = lax.div(blocks - worker + workers - 1, workers)
 
-        def fetch_round(round: Index) -> None:
-            @pl.when(round < rounds)
-            def start() -> None:
-                slot = lax.rem(round, STAGES)
-                for source, buffer in zip(streamed, buffers, strict=True):
-                    fetch(
-                        rows.at(source, round * workers + worker),
-                        rows.at(buffer, slot),
-                        arrived.at[slot],
-                    )
+        def sources(step: Index) -> list[Ref]:
+            return [rows.at(array, step * workers + worker) for array in streamed]
 
-        def visit(round: jax.Array, d_gain: jax.Array) -> jax.Array:
-            plgpu.barrier_wait(arrived.at[slot := lax.rem(round, STAGES)])
-            values, upstream = rows.read(buffers[0], slot), rows.read(buffers[1], slot)
+        def visit(step: jax.Array, wait: Callable[[], list[Ref]], d_gain: jax.Array) -> jax.Array:
+            buffers = wait()
+            values, upstream = map(rows.read, buffers[:2])
             inverse_rms = lax.rsqrt(rows.mean(values * values) + eps)
             weighted = upstream * rows.gain(gain)
             along = rows.mean(weighted * values) * inverse_rms * inverse_rms
             gradient = (weighted - values * rows.each(along)) * rows.each(inverse_rms)
             if d_total is not None:
-                gradient += rows.read(buffers[2], slot)
-            rows.write(dx, round * workers + worker, gradient)
-            plgpu.commit_smem()  # Every warp must be done with the slot.
-            fetch_round(round + STAGES)
+                gradient += rows.read(buffers[2])
+            rows.write(dx, step * workers + worker, gradient)
             return d_gain + upstream * values * rows.each(inverse_rms)
 
-        for round in range(STAGES):
-            fetch_round(round)
-        rows.write(
-            d_gains,
-            worker,
-            lax.fori_loop(0, rounds, visit, filled((rows.height, rows.width), 0, rows.layout)),
-        )
+        zeros = filled((rows.height, rows.width), 0, rows.layout)
+        rows.write(d_gains, worker, pipeline.loop(steps, sources, visit, zeros))
 
-    outputs = (
-        jax.ShapeDtypeStruct(total.shape, total.dtype),
-        jax.ShapeDtypeStruct((workers * rows.height, rows.width), jnp.float32),
-    )
+    buffer = plgpu.SMEM((STAGES, rows.height, rows.width), total.dtype)
     dx, d_gains = kernel(
         body,
         name="norm_backward",
-        out_type=outputs,
+        out_type=(
+            jax.ShapeDtypeStruct(total.shape, total.dtype),
+            jax.ShapeDtypeStruct((workers * rows.height, rows.width), jnp.float32),
+        ),
         grid=(workers,),
         grid_names=("workers",),
-        scratch_types=[
-            [plgpu.SMEM((STAGES * rows.height, rows.width), total.dtype) for _ in streamed],
-            plgpu.Barrier(num_arrivals=len(streamed), num_barriers=STAGES),
-        ],
+        scratch_types=[Pipeline.allocate([buffer] * len(streamed))],
     )(streamed, gain)
     return dx, d_gains.sum(axis=0)
 
