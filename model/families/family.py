@@ -1,12 +1,104 @@
-"""What a family of models is."""
+"""What a family of models is: the traits of its layers, and how each format spells it.
 
+`scops.formats` reads and writes what all families share. A spelling holds only what differs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from model.families.fields import Fields
+from model.families.layout import Layout
+
+if TYPE_CHECKING:
+    from model.config import ModelConfig
+
+ParamPath = tuple[str, ...]
+Settings = dict[str, Any]
+
+
+class Spelling:
+    """A family in one format."""
+
+    name: str  # config.json's `model_type`, or a GGUF's `general.architecture`
+
+    def read(self, fields: Fields, layers: int) -> Settings:
+        """The family's own fields of a `ModelConfig`, from the file's settings."""
+        return {}
+
+    def write(self, config: ModelConfig) -> Settings:
+        """The settings that `read` reads."""
+        return {}
+
+    def parameter_layout(self, path: ParamPath, config: ModelConfig) -> Layout:
+        return Layout()
+
+    def layout(self, path: ParamPath, config: ModelConfig) -> Layout:
+        """Of a parameter, or of an adapter's factor: B has its matrix's rows, and A its columns."""
+        if path[-1] not in ("a", "b"):
+            return self.parameter_layout(path, config)
+        matrix = self.parameter_layout((*path[:-1], "weight"), config)
+        return Layout(columns=matrix.columns) if path[-1] == "a" else Layout(rows=matrix.rows)
+
+
+class HFSpelling(Spelling):
+    model_class: str
+    multimodal_name: str | None = None  # of a config that holds this one as `text_config`
+    defaults: ClassVar[Mapping[str, Any]] = {}  # what transformers takes for an absent key
+    unused: tuple[str, ...] = ()  # prefixes of the tensors that are no part of the text model
+
+
+class GGUFSpelling(Spelling):
+    # Endings of Hugging Face's names, and the spelling under which the gguf package knows them.
+    renamed: ClassVar[Mapping[str, str]] = {}
+    # Tensors that a converter may write in place of several, whose rows they hold in turn.
+    joined: ClassVar[Mapping[str, tuple[str, ...]]] = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
+    rope_freqs: bool = False  # llama.cpp reads a table that divides RoPE's frequencies.
+
+    def is_70b(self, config: ModelConfig) -> bool:
+        """llama.cpp tells this size from the depth, and quantizes it differently."""
+        return False
 
 
 @dataclass(frozen=True)
 class Family:
     name: str  # a config's `architecture`
+    hf: HFSpelling
+    gguf: GGUFSpelling
     qkv_bias: bool = False
     qk_norm: bool = False
     gated_attention: bool = False
+    partial_rope: bool = False  # Other tools can turn only a part of each head.
     mixers: tuple[str, ...] = ("attention",)  # for a config that names none
+
+
+def layer_mixers(config: ModelConfig) -> list[str]:
+    return [config.pattern[layer % len(config.pattern)] for layer in range(config.layers)]
+
+
+def shortest_pattern(mixers: Sequence[str]) -> tuple[str, ...]:
+    """The inverse of `layer_mixers`."""
+    period = next(n for n in range(1, len(mixers) + 1) if mixers[n:] == mixers[:-n])
+    return tuple(mixers[:period])
+
+
+LAYER_TYPES = {
+    "attention": "full_attention",
+    "window": "sliding_attention",
+    "delta_rule": "linear_attention",
+}
+
+
+def read_layer_types(fields: Fields, layers: int, allowed: tuple[str, ...]) -> list[str]:
+    """Each layer's mixer, if a config.json lists them."""
+    mixers = {LAYER_TYPES[mixer]: mixer for mixer in allowed}
+    types = fields.get("layer_types", list, [])
+    if len(types) not in (0, layers) or any(str(kind) not in mixers for kind in types):
+        raise ValueError(f"layer_types should name {' or '.join(mixers)} for each layer")
+    return [mixers[kind] for kind in types]
+
+
+def write_layer_types(config: ModelConfig) -> list[str]:
+    return [LAYER_TYPES[mixer] for mixer in layer_mixers(config)]

@@ -1,5 +1,52 @@
 """Qwen2 and Qwen2.5."""
 
-from model.families.family import Family
+from __future__ import annotations
 
-QWEN2 = Family("qwen2", qkv_bias=True)
+from typing import TYPE_CHECKING, ClassVar
+
+from model.families.family import (
+    Family,
+    GGUFSpelling,
+    HFSpelling,
+    Settings,
+    read_layer_types,
+    shortest_pattern,
+    write_layer_types,
+)
+from model.families.fields import Fields
+
+if TYPE_CHECKING:
+    from model.config import ModelConfig
+
+
+class Qwen2HF(HFSpelling):
+    name = "qwen2"
+    model_class = "Qwen2ForCausalLM"
+    defaults: ClassVar = {"sliding_window": 4096}
+
+    def read(self, fields: Fields, layers: int) -> Settings:
+        window = fields.get("sliding_window", int, None)
+        first_windowed = fields.get("max_window_layers", int, 28)
+        mixers = read_layer_types(fields, layers, ("attention", "window")) or [
+            "attention" if layer < first_windowed else "window" for layer in range(layers)
+        ]
+        if window and "window" in mixers and fields.get("use_sliding_window", bool, False):
+            return {"sliding_window": window, "mixers": shortest_pattern(mixers)}
+        return {}
+
+    def write(self, config: ModelConfig) -> Settings:
+        return {
+            "use_sliding_window": config.sliding_window is not None,
+            "sliding_window": config.sliding_window,
+            "layer_types": write_layer_types(config),
+        }
+
+
+class Qwen2GGUF(GGUFSpelling):
+    name = "qwen2"
+
+    def is_70b(self, config: ModelConfig) -> bool:
+        return config.layers == 80
+
+
+QWEN2 = Family("qwen2", Qwen2HF(), Qwen2GGUF(), qkv_bias=True)

@@ -5,23 +5,22 @@ import functools
 import logging
 from pathlib import Path
 
-import jax
-from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from pallas_ops import QuantizedWeight
+from pallas_ops.weights import packed_weights
 from scops.errors import UserError
-from scops.formats.adapters import read_adapter
+from scops.formats.adapters import apply_adapter
 from scops.formats.gguf.file import is_gguf, read_gguf
 from scops.formats.gguf.model import open_gguf_model, open_gguf_tokenizer
 from scops.formats.hf.model import CONFIG, open_hf_model
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import StoredModel, place
 from scops.formats.quantize import quantize_params
-from scops.formats.run import load_run
+from scops.formats.run import adapted_model, trained_model
 from scops.formats.source import ADAPTER_CONFIG, canonical, locate
-from scops.store.record import is_run, run_tokenizer
+from scops.store.reading import SavedRun
+from scops.store.record import run_folder, run_tokenizer
 from scops.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -35,48 +34,36 @@ def load_model(
     quantize: str | None = None,
     mesh: Mesh | None = None,
 ) -> LoadedModel:
-    """Load a run folder, a Hugging Face folder, a hub id, a GGUF file or `hub-id:file.gguf` to the default device.
+    """Load a run, a Hugging Face folder, a GGUF file, or either of those from the Hub.
 
-    Dense matrices are cast to `dtype` (None keeps them as stored), and norms and biases to float32. Quantized
-    matrices stay packed. `quantize` names a mix of types, such as q4_k_m, for a dense model. With a training
-    `mesh`, each matrix goes straight to its shards.
+    Dense matrices are cast to `dtype` (None keeps them as stored), and norms and biases to float32.
+    Quantized matrices stay packed. `quantize` names a mix of types, such as q4_k_m, for a dense
+    model. The weights go to the default device or, with a training `mesh`, straight to its shards.
     """
     path = _locate_model(source)
-    if is_run(path):
-        model = (
-            load_run(path, load_model)
-            if quantize
-            else load_run(path, load_model, dtype=dtype, mesh=mesh)
-        )
+    if run_folder(path):
+        # The quantizer starts from the weights as they are stored.
+        model = _load_run(path, None, None) if quantize else _load_run(path, dtype, mesh)
     else:
-        stored, tokenizer = _open(path)
+        stored = _open(path)
+        tokenizer = _tokenizer(path)
+        _check_vocabulary(tokenizer, stored, path)
         # The quantizer reads the file itself, so that the dense model is never whole on the device.
         params, fingerprint = stored.load(dtype, mesh, on_host=bool(quantize))
         model = LoadedModel(stored.config, params, tokenizer, canonical(source), fingerprint)
 
     if quantize:
-        if any(isinstance(value, QuantizedWeight) for value in flatten_dict(model.params).values()):
+        if packed_weights(model.params):
             logger.warning("%s is quantized already: its packed matrices stay as they are.", source)
-        params = quantize_params(
-            model.params, model.config, quantize, functools.partial(place, dtype=dtype, mesh=mesh)
-        )
+        to_device = functools.partial(place, dtype=dtype, mesh=mesh)
+        params = quantize_params(model.params, model.config, quantize, to_device)
         model = dataclasses.replace(model, params=params)
-    if adapter:
-        if model.lora:
-            raise UserError(
-                f"{source} has an adapter already; export it merged before adding another"
-            )
-        lora, lora_params = read_adapter(str(adapter), model.config)
-        model = dataclasses.replace(model, lora=lora, lora_params=jax.device_put(lora_params))
-    return model
+    return apply_adapter(model, adapter) if adapter else model
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
-    """The tokenizer of any MODEL, or of a folder that holds only a tokenizer. No weights are read."""
-    path = _locate_model(source, weights=False)
-    if path.is_dir():
-        return run_tokenizer(path) if is_run(path) else Tokenizer.load(path)
-    if tokenizer := open_gguf_tokenizer(read_gguf(path)):
+    """The tokenizer of any MODEL, or of a folder that holds nothing else. No weights are read."""
+    if tokenizer := _tokenizer(_locate_model(source, weights=False)):
         return tokenizer
     raise UserError(f"{source} has no tokenizer")
 
@@ -88,23 +75,37 @@ def _locate_model(source: str | Path, *, weights: bool = True) -> Path:
     return path
 
 
-def _open(path: Path) -> tuple[StoredModel, Tokenizer | None]:
-    tokenizer: Tokenizer | None
+def _load_run(path: Path, dtype: DTypeLike | None, mesh: Mesh | None) -> LoadedModel:
+    run = SavedRun.open(path)
+    if not (run.record.lora and run.record.base):
+        return trained_model(run, dtype, mesh)
+    load = functools.partial(load_model, dtype=dtype, quantize=run.record.base.quantize, mesh=mesh)
+    return adapted_model(run, map(load, run.base_locations()))
+
+
+def _open(path: Path) -> StoredModel:
     if not path.is_dir():
-        file = read_gguf(path)
-        stored, tokenizer = open_gguf_model(file), open_gguf_tokenizer(file)
-    elif (path / CONFIG).exists():
-        stored, tokenizer = open_hf_model(path), Tokenizer.load(path)
-    elif (path / ADAPTER_CONFIG).exists():
+        return open_gguf_model(read_gguf(path))
+    if (path / CONFIG).exists():
+        return open_hf_model(path)
+    if (path / ADAPTER_CONFIG).exists():
         raise UserError(
             f"{path} is an adapter: name its base as the model, and pass this as --adapter"
         )
-    else:
-        hint = "".join(f"; did you mean {file}?" for file in sorted(path.glob("*.gguf"))[:1])
-        raise UserError(f"{path} is not a model: it has no {CONFIG}, and is not a run folder{hint}")
+    files = sorted(path.glob("*.gguf"))
+    hint = f"; did you mean {files[0]}?" if files else ""
+    raise UserError(f"{path} is not a model: it has no {CONFIG}, and is not a run folder{hint}")
+
+
+def _tokenizer(path: Path) -> Tokenizer | None:
+    if run := run_folder(path):
+        return run_tokenizer(run)
+    return Tokenizer.load(path) if path.is_dir() else open_gguf_tokenizer(read_gguf(path))
+
+
+def _check_vocabulary(tokenizer: Tokenizer | None, stored: StoredModel, path: Path) -> None:
     if tokenizer and tokenizer.vocab_size > stored.config.vocab_size:
-        sizes = (
-            f"{tokenizer.vocab_size} tokens, but its embedding only {stored.config.vocab_size} rows"
+        raise UserError(
+            f"{path}: its tokenizer has {tokenizer.vocab_size} tokens, "
+            f"but its embedding only {stored.config.vocab_size} rows"
         )
-        raise UserError(f"{path}: its tokenizer has {sizes}")
-    return stored, tokenizer

@@ -16,9 +16,7 @@ class LoadedModel:
     params: dict[str, Any] = field(repr=False)
     tokenizer: Tokenizer | None  # A benchmark GGUF has none.
     source: str  # an absolute path or a hub id, from which it loads again
-    fingerprint: (
-        str  # of the weights as stored: not of where they lie, nor of the dtype they were loaded in
-    )
+    fingerprint: str  # of the model as stored, wherever it lies and whatever it was cast to
     lora: LoraConfig | None = None
     lora_params: dict[str, Any] | None = field(default=None, repr=False)
 

@@ -1,4 +1,4 @@
-"""From what the user named to a path on this machine, downloading from the Hugging Face Hub if need be."""
+"""From what the user named to a path on this machine, through the Hugging Face Hub if need be."""
 
 import difflib
 import re

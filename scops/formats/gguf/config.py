@@ -8,45 +8,40 @@ from typing import Any
 import numpy as np
 
 from model import ModelConfig, RopeScaling
+from model.families import FAMILIES
+from model.families.fields import Fields
 from model.rope import frequency_divisors
-from scops.formats.fields import Fields
+from scops.formats.config import find_family, read_sizes, write_sizes
 from scops.formats.gguf.file import GGUFFile
-from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
+from scops.formats.gguf.layout import EMBEDDING, HEAD, ROPE_FREQS
+from scops.formats.parameters import StoredTensor
 
 logger = logging.getLogger(__name__)
 
-ARCHITECTURES = {
-    "llama": "llama",
-    "mistral": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-}  # ours to GGUF's
+ARCHITECTURES = {name: family.gguf.name for name, family in FAMILIES.items()}
+# Where families share a name, a file is read as the first of them.
+GGUF_ARCHITECTURES = {family.gguf.name: family for family in reversed(FAMILIES.values())}
 SIZES = {
     "max_length": "context_length",
     "width": "embedding_length",
     "layers": "block_count",
     "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
     "ffn_width": "feed_forward_length",
 }
-HEAD_DIM_KEYS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-EMBEDDING, HEAD = gguf_name(("embed_tokens", "weight")), gguf_name(("lm_head", "weight"))
+HEAD_DIM_KEYS = ("attention.value_length", "rope.dimension_count")
 
 
 def config_from_gguf(file: GGUFFile) -> ModelConfig:
     """Raises ValueError for anything that the transformer would compute differently."""
     architecture = Fields(file.metadata).get("general.architecture", str)
-    if architecture not in ARCHITECTURES.values():
-        raise ValueError(
-            f"the architecture {architecture!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
-        )
+    family = find_family(architecture, GGUF_ARCHITECTURES)
     fields = Fields(file.metadata, f"{architecture}.")
-    sizes: dict[str, Any] = {ours: fields.size(theirs) for ours, theirs in SIZES.items()}
-    head_dim = fields.size(HEAD_DIM_KEYS[0], sizes["width"] // sizes["heads"])
+    sizes: dict[str, Any] = read_sizes(fields, SIZES)
     for key in HEAD_DIM_KEYS:
-        if fields.size(key, head_dim) != head_dim:
-            raise ValueError(
-                f"{architecture}.{key} differs from the head size, {head_dim}, which is not supported"
-            )
+        if fields.size(key, sizes["head_dim"]) != sizes["head_dim"]:
+            raise ValueError(f"{architecture}.{key} differs from the size of a key's head")
     if fields.get("expert_count", int, 0):
         raise ValueError("a mixture of experts is not supported")
     if 0 < (window := fields.get("attention.sliding_window", int, 0)) < sizes["max_length"]:
@@ -57,38 +52,30 @@ def config_from_gguf(file: GGUFFile) -> ModelConfig:
     config = ModelConfig(
         **sizes,
         vocab_size=file.tensors[EMBEDDING].shape[0],
-        kv_heads=fields.size("attention.head_count_kv", sizes["heads"]),
-        head_dim=head_dim,
-        architecture=architecture,
+        architecture=family.name,
         tied_embeddings=HEAD not in file.tensors,
         norm_eps=fields.get("attention.layer_norm_rms_epsilon", float),
         rope_theta=fields.above(1, "rope.freq_base", 10_000.0),
         rope_scaling=_read_scaling(fields, sizes["max_length"]),
     )
-    if ROPE_FREQS not in file.tensors:
-        return config
-    if config.rope_scaling or file.tensors[ROPE_FREQS].shape != (head_dim // 2,):
-        raise ValueError(
-            f"{ROPE_FREQS} should hold {head_dim // 2} values, and be the only RoPE scaling"
-        )
-    return _with_divisors(config, file.tensors[ROPE_FREQS].dense())
+    if ROPE_FREQS in file.tensors:
+        return _with_divisors(config, file.tensors[ROPE_FREQS])
+    return config
 
 
-def config_to_gguf(config: ModelConfig) -> dict[str, int | float | str]:
-    """Each int is to be written as a uint32, and each float as a float32. See `rope_freqs` too."""
-    architecture = ARCHITECTURES[config.architecture]
+def config_to_gguf(config: ModelConfig) -> dict[str, Any]:
+    """An int is to be written as a uint32, and a float as a float32. See `rope_freqs` too."""
+    spelling = config.family.gguf
     values = {
-        **{theirs: getattr(config, ours) for ours, theirs in SIZES.items()},
+        **write_sizes(config, SIZES),
         **dict.fromkeys(HEAD_DIM_KEYS, config.head_dim),
         "vocab_size": config.vocab_size,
-        "attention.head_count_kv": config.kv_heads,
         "attention.layer_norm_rms_epsilon": float(config.norm_eps),
         "rope.freq_base": float(config.rope_theta),
         **{f"rope.scaling.{key}": value for key, value in _write_scaling(config).items()},
     }
-    return {"general.architecture": architecture} | {
-        f"{architecture}.{key}": value for key, value in values.items()
-    }
+    metadata = {f"{spelling.name}.{key}": value for key, value in values.items()}
+    return {"general.architecture": spelling.name} | metadata
 
 
 def rope_freqs(config: ModelConfig) -> np.ndarray | None:
@@ -102,9 +89,8 @@ def _read_scaling(fields: Fields, max_length: int) -> RopeScaling | None:
     kind = fields.get("rope.scaling.type", str, "linear")
     if kind not in ("none", "linear", "yarn"):
         raise ValueError(f"RoPE scaling {kind!r} is not supported; these are: linear, yarn")
-    factor = (
-        fields.get("rope.scaling.factor", float, fields.get("rope.scale_linear", float, 0.0)) or 1.0
-    )
+    older_factor = fields.get("rope.scale_linear", float, 0.0)
+    factor = fields.get("rope.scaling.factor", float, older_factor) or 1.0
     boost = fields.get("rope.scaling.attn_factor", float, 1.0)
     if kind != "yarn":
         if boost != 1:
@@ -121,33 +107,28 @@ def _read_scaling(fields: Fields, max_length: int) -> RopeScaling | None:
     )
 
 
-def _write_scaling(config: ModelConfig) -> dict[str, int | float | str]:
+def _write_scaling(config: ModelConfig) -> dict[str, Any]:
     scaling = config.rope_scaling
     if scaling is None:
         return {}
     if scaling.type not in ("linear", "yarn"):
-        if ARCHITECTURES[config.architecture] != "llama":
-            raise ValueError(
-                f"llama.cpp has no {scaling.type} RoPE scaling for {config.architecture}"
-            )
+        if not config.family.gguf.rope_freqs:
+            raise ValueError(f"llama.cpp has no {scaling.type} RoPE for {config.architecture}")
         return {}
-    values: dict[str, int | float | str] = {"type": scaling.type, "factor": float(scaling.factor)}
-    if scaling.type == "yarn":
-        values["original_context_length"] = scaling.original_length
-        if scaling.attention_factor:
-            values["attn_factor"] = scaling.attention_factor / _yarn_amplitude(scaling.factor)
-        if (betas := (scaling.beta_fast, scaling.beta_slow)) != (
-            RopeScaling.beta_fast,
-            RopeScaling.beta_slow,
-        ):
-            logger.warning(
-                "Run llama.cpp with --yarn-beta-fast %g --yarn-beta-slow %g for this model.", *betas
-            )
-            values |= {
-                "yarn_beta_fast": float(scaling.beta_fast),
-                "yarn_beta_slow": float(scaling.beta_slow),
-            }
-    return values
+    values = {"type": scaling.type, "factor": float(scaling.factor)}
+    if scaling.type == "linear":
+        return values
+    values["original_context_length"] = scaling.original_length
+    if scaling.attention_factor:
+        values["attn_factor"] = scaling.attention_factor / _yarn_amplitude(scaling.factor)
+    betas = {"yarn_beta_fast": float(scaling.beta_fast), "yarn_beta_slow": float(scaling.beta_slow)}
+    if (scaling.beta_fast, scaling.beta_slow) == (RopeScaling.beta_fast, RopeScaling.beta_slow):
+        return values
+    logger.warning(
+        "Run llama.cpp with --yarn-beta-fast %g --yarn-beta-slow %g for this model.",
+        *betas.values(),
+    )
+    return values | betas
 
 
 def _yarn_amplitude(factor: float) -> float:
@@ -155,16 +136,18 @@ def _yarn_amplitude(factor: float) -> float:
     return 1 + math.log(max(factor, 1)) / 10
 
 
-def _with_divisors(config: ModelConfig, divisors: np.ndarray) -> ModelConfig:
-    """Recover Llama 3's settings where they give this table, since config.json can hold only those."""
+def _with_divisors(config: ModelConfig, table: StoredTensor) -> ModelConfig:
+    """Recovers Llama 3's settings where they give this table, since config.json holds no table."""
+    pairs = config.rotary_dim // 2
+    if config.rope_scaling or table.shape != (pairs,):
+        raise ValueError(f"{ROPE_FREQS} should hold {pairs} values, and be the only RoPE scaling")
+    divisors = table.dense()
     if not np.all((divisors > 0) & np.isfinite(divisors)):
         raise ValueError(f"{ROPE_FREQS} should hold positive numbers")
-    for original_length in (2**power for power in range(4, 21)):
-        guess = dataclasses.replace(
-            config, rope_scaling=RopeScaling("llama3", float(divisors.max()), original_length)
-        )
+    for power in range(4, 21):
+        scaling = RopeScaling("llama3", float(divisors.max()), original_length=2**power)
+        guess = dataclasses.replace(config, rope_scaling=scaling)
         if np.allclose(frequency_divisors(guess), divisors, rtol=1e-5, atol=0):
             return guess
-    return dataclasses.replace(
-        config, rope_scaling=RopeScaling("divisors", divisors=tuple(divisors.tolist()))
-    )
+    scaling = RopeScaling("divisors", divisors=tuple(divisors.tolist()))
+    return dataclasses.replace(config, rope_scaling=scaling)

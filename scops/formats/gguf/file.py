@@ -1,7 +1,8 @@
 """A GGUF file, mapped into memory.
 
-`gguf.GGUFReader` makes NumPy arrays of every string, which takes ten seconds for a large vocabulary. This parser
-makes plain strings, and checks each count and length against the file before it acts on it.
+`gguf.GGUFReader` makes NumPy arrays of every string, which takes ten seconds for a large
+vocabulary. This parser makes plain strings, and checks each count and length against the file
+before it acts on it.
 """
 
 import math
@@ -63,9 +64,8 @@ def read_gguf(path: Path) -> GGUFFile:
         return given
     names = sibling_shards(path.name)
     if len(names) != count:
-        raise UserError(
-            f"{path} is one of {count} shards, which must be named like model-00001-of-{count:05}.gguf"
-        )
+        example = f"model-00001-of-{count:05}.gguf"
+        raise UserError(f"{path} is one of {count} shards, which must be named like {example}")
 
     shards = []
     for number, shard_path in enumerate(map(path.with_name, names)):
@@ -96,10 +96,11 @@ def parse(content: np.ndarray) -> tuple[dict[str, Any], dict[str, StoredTensor]]
         raise ValueError(
             f"only little-endian GGUF versions 2 and 3 are supported, and this says {version}"
         )
-    tensor_count, key_count = header.scalar("<Q"), header.scalar("<Q")
+    tensor_count, key_count = struct.unpack("<QQ", header.take(16))
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise ValueError(
-            f"damaged: it claims {tensor_count} tensors and {key_count} keys; the limit is {MAX_ENTRIES}"
+            f"damaged: it claims {tensor_count} tensors and {key_count} keys; "
+            f"the limit is {MAX_ENTRIES}"
         )
     metadata = _unique("key", [(header.string(), header.value()) for _ in range(key_count)])
     entries = _unique(
@@ -153,11 +154,8 @@ class _Header:
     def take(self, size: int) -> memoryview:
         start, self.position = self.position, self.position + size
         if self.position > len(self.bytes):
-            bound = (
-                "the file's end"
-                if len(self.bytes) < MAX_HEADER_BYTES
-                else f"{MAX_HEADER_BYTES >> 20} MiB"
-            )
+            is_whole = len(self.bytes) < MAX_HEADER_BYTES
+            bound = "the file's end" if is_whole else f"{MAX_HEADER_BYTES >> 20} MiB"
             raise ValueError(
                 f"truncated or damaged: at byte {start:,} its header runs past {bound}"
             )
@@ -173,13 +171,13 @@ class _Header:
         kind = self.scalar("<I")
         if kind == GGUFValueType.STRING:
             return self.string()
-        if (
-            kind == GGUFValueType.FLOAT32
-        ):  # The shortest decimal that it stands for: 1e-6, not 9.99999997e-7.
+        if kind == GGUFValueType.FLOAT32:
+            # The shortest decimal that it stands for: 1e-6, not 9.99999997e-7.
             return float(str(np.float32(self.scalar("<f"))))
         if kind != GGUFValueType.ARRAY:
             return self.scalar(self._code(kind))
-        kind, count = self.scalar("<I"), self.scalar("<Q")
+        kind = self.scalar("<I")
+        count = self.scalar("<Q")
         if kind != GGUFValueType.STRING:
             dtype = np.dtype(self._code(kind))
             return np.frombuffer(self.take(count * dtype.itemsize), dtype)

@@ -1,59 +1,39 @@
-"""GGUF's names for the parameters, and its order of the query and key rows."""
+"""GGUF's names for the parameters."""
 
-import jax
+import functools
+
+import gguf
 import numpy as np
 
 from model import ModelConfig
+from scops.formats.hf.layout import hf_name
 from scops.formats.parameters import ParamPath
 
-NAMES = {
-    "embed_tokens": "token_embd",
-    "input_layernorm": "attn_norm",
-    "q_proj": "attn_q",
-    "k_proj": "attn_k",
-    "v_proj": "attn_v",
-    "o_proj": "attn_output",
-    "q_norm": "attn_q_norm",
-    "k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "gate_proj": "ffn_gate",
-    "up_proj": "ffn_up",
-    "down_proj": "ffn_down",
-    "norm": "output_norm",
-    "lm_head": "output",
-}
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
 ROPE_FREQS = "rope_freqs.weight"
+ANY_CONFIG = ModelConfig(1, 1, 128, 1, 1, 2, 1, architecture="qwen3")
 
 
-def gguf_name(path: ParamPath) -> str:
-    """`("layers_0", "mlp", "up_proj", "weight")` is `blk.0.ffn_up.weight`."""
-    name = f"{NAMES[path[-2]]}.{path[-1]}"
-    return f"{path[0].replace('layers_', 'blk.')}.{name}" if len(path) > 2 else name
+def gguf_name(path: ParamPath, config: ModelConfig = ANY_CONFIG) -> str:
+    """`("layers_0", "mlp", "up_proj", "weight")` is `blk.0.ffn_up.weight`. Raises ValueError."""
+    spelling = config.family.gguf
+    known_as = hf_name((*path[:-1], spelling.renamed.get(path[-1], path[-1])))
+    name = _name_map(spelling.name, config.layers).get_name(known_as, (".weight", ".bias"))
+    if name is None:
+        raise ValueError(f"a {spelling.name} GGUF has no place for the weight {'/'.join(path)}")
+    return name
 
 
-def rows_to_gguf[Rows: (np.ndarray, jax.Array)](
-    rows: Rows, path: ParamPath, config: ModelConfig
-) -> Rows:
-    """llama.cpp's Llama turns neighbouring values of a head, where the model pairs its two halves.
-
-    Only whole rows move, so this serves for a dense matrix, for packed blocks and for an adapter's B.
-    """
-    return (
-        _transpose_heads(rows, (2, config.head_dim // 2)) if _is_interleaved(path, config) else rows
-    )
+@functools.cache
+def _name_map(architecture: str, layers: int) -> gguf.TensorNameMap:
+    known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(known[architecture], layers)
 
 
-def rows_from_gguf[Rows: (np.ndarray, jax.Array)](
-    rows: Rows, path: ParamPath, config: ModelConfig
-) -> Rows:
-    return (
-        _transpose_heads(rows, (config.head_dim // 2, 2)) if _is_interleaved(path, config) else rows
-    )
+def rows_to_gguf(rows: np.ndarray, path: ParamPath, config: ModelConfig) -> np.ndarray:
+    return config.family.gguf.layout(path, config).to_file(np.asarray(rows))
 
 
-def _is_interleaved(path: ParamPath, config: ModelConfig) -> bool:
-    return config.architecture in ("llama", "mistral") and path[-2] in ("q_proj", "k_proj")
-
-
-def _transpose_heads[Rows: (np.ndarray, jax.Array)](rows: Rows, head: tuple[int, int]) -> Rows:
-    return rows.reshape(-1, *head, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+def rows_from_gguf(rows: np.ndarray, path: ParamPath, config: ModelConfig) -> np.ndarray:
+    return config.family.gguf.layout(path, config).from_file(np.asarray(rows))

@@ -5,9 +5,9 @@ from functools import partial
 from scops.errors import UserError
 from scops.formats.gguf.config import config_from_gguf
 from scops.formats.gguf.file import GGUFFile
-from scops.formats.gguf.layout import ROPE_FREQS, gguf_name, rows_from_gguf
+from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
 from scops.formats.gguf.tokenizer import tokenizer_from_gguf
-from scops.formats.parameters import StoredModel, match_tensors
+from scops.formats.parameters import StoredModel, match_tensors, wanted_tensors
 from scops.text import Tokenizer
 
 
@@ -18,11 +18,11 @@ def open_gguf_model(file: GGUFFile) -> StoredModel:
         )
     try:
         config = config_from_gguf(file)
+        wanted = wanted_tensors(config, config.family.gguf, partial(gguf_name, config=config))
     except ValueError as error:
         raise UserError(f"{file.path}: {error}") from None
     tensors = {name: tensor for name, tensor in file.tensors.items() if name != ROPE_FREQS}
-    matched = match_tensors(config, tensors, gguf_name, file.path)
-    return StoredModel(config, matched, partial(rows_from_gguf, config=config))
+    return StoredModel(config, match_tensors(wanted, tensors, file.path), config.family.gguf)
 
 
 def open_gguf_tokenizer(file: GGUFFile) -> Tokenizer | None:

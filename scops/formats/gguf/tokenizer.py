@@ -8,7 +8,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
-from scops.formats.fields import Fields
+from model.families.fields import Fields
 from scops.formats.gguf.pre_tokenizers import ALIASES, PRE_TOKENIZERS
 from scops.text import Tokenizer
 from scops.text.tokenizer import ENDS_OF_TURN

@@ -13,7 +13,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The library checks the header against the file. It would copy each tensor, so the views are made here."""
+    """The library checks the header. It would copy each tensor, so the views are made here."""
     content = map_file(path)
     if content[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
         raise UserError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
@@ -28,9 +28,8 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        shape, (first, last) = tuple(entry["shape"]), entry["data_offsets"]
-        data = content[start + first : start + last]
-        tensors[name] = StoredTensor(
-            data.reshape(*shape[:-1], -1) if math.prod(shape) else data, entry["dtype"], shape
-        )
+        shape = tuple(entry["shape"])
+        data = content[start:][slice(*entry["data_offsets"])]
+        rows = data.reshape(*shape[:-1], -1) if math.prod(shape) else data
+        tensors[name] = StoredTensor(rows, entry["dtype"], shape)
     return tensors

@@ -1,9 +1,13 @@
 """Hugging Face's names for the parameters."""
 
+import re
+
 from scops.formats.parameters import ParamPath
 
+PREFIX = "model."
 
-def hf_name(path: ParamPath) -> str:
+
+def hf_name(path: ParamPath, prefix: str = PREFIX) -> str:
     """`("layers_0", "mlp", "up_proj", "weight")` is `model.layers.0.mlp.up_proj.weight`."""
-    name = ".".join(path).replace("layers_", "layers.")
-    return name if path[0] == "lm_head" else f"model.{name}"
+    name = re.sub(r"^layers_(?=\d)", "layers.", ".".join(path))
+    return name if path[0] == "lm_head" else prefix + name

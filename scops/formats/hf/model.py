@@ -11,13 +11,22 @@ from scops.errors import UserError
 from scops.formats.hf.config import config_from_hf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import hf_name
-from scops.formats.parameters import FLOATS, StoredModel, StoredTensor, match_tensors
+from scops.formats.parameters import (
+    FLOATS,
+    StoredModel,
+    StoredTensor,
+    match_tensors,
+    wanted_tensors,
+)
 from scops.text.json_file import read_json
 
 logger = logging.getLogger(__name__)
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-EMBEDDING, HEAD = hf_name(("embed_tokens", "weight")), hf_name(("lm_head", "weight"))
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+EMBEDDING = hf_name(("embed_tokens", "weight"))
+HEAD = hf_name(("lm_head", "weight"))
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -50,11 +59,12 @@ def open_hf_model(folder: Path) -> StoredModel:
                 folder / CONFIG,
             )
             config = dataclasses.replace(config, tied_embeddings=False)
-    return StoredModel(config, match_tensors(config, tensors, hf_name, folder))
+    wanted = wanted_tensors(config, config.family.hf, hf_name)
+    return StoredModel(config, match_tensors(wanted, tensors, folder), config.family.hf)
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The files that the index lists. A name is checked as text, since a hub's cache is made of links."""
+    """The files that the index lists. Names are checked as text, since a hub's cache is links."""
     names = read_json(folder / INDEX).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise UserError(f"{folder / INDEX} needs a weight_map from tensor names to file names")
@@ -75,10 +85,9 @@ def _read_shards(folder: Path) -> dict[str, StoredTensor]:
     if (folder / WEIGHTS).is_file():
         return read_safetensors(folder / WEIGHTS)
     if not (folder / INDEX).is_file():
-        pickled = "; its .bin files are pickles, which can run code, and are never read" * any(
-            folder.glob("*.bin")
-        )
-        raise UserError(f"{folder} has neither {WEIGHTS} nor {INDEX}{pickled}")
+        pickled = "; its .bin files are pickles, which can run code, and are never read"
+        hint = pickled if any(folder.glob("*.bin")) else ""
+        raise UserError(f"{folder} has neither {WEIGHTS} nor {INDEX}{hint}")
     tensors: dict[str, StoredTensor] = {}
     for name in shard_names(folder):
         if not (folder / name).is_file():

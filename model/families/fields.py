@@ -1,0 +1,52 @@
+"""Typed access to the settings in another tool's file."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+REQUIRED: Any = object()
+DESCRIPTIONS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    np.ndarray: "an array",
+}
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Raises ValueError, to which the caller adds the file's name. A null counts as absent."""
+
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    def get[T](self, key: str, kind: type[T], default: Any = REQUIRED) -> T:
+        key = self.prefix + key
+        value: Any = self.values.get(key)
+        if value is None:
+            if default is REQUIRED:
+                raise ValueError(f"{key} is missing")
+            return default
+        if kind is float and type(value) is int and abs(value) < 2**63:
+            value = float(value)
+        elif kind is int and type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+            expected = DESCRIPTIONS.get(kind, f"a {kind.__name__}")
+            raise ValueError(f"{key} should be {expected}, not {value!r:.60}")
+        return value
+
+    def above(self, bound: float, key: str, default: Any = REQUIRED) -> float:
+        if (value := self.get(key, float, default)) <= bound:
+            raise ValueError(f"{self.prefix}{key} should be above {bound}, not {value}")
+        return value
+
+    def size(self, key: str, default: Any = REQUIRED) -> int:
+        value = self.get(key, int, default)
+        if not 0 < value < 2**31:
+            raise ValueError(f"{self.prefix}{key} should be a positive 32-bit number, not {value}")
+        return value
