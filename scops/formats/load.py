@@ -15,10 +15,11 @@ from scops.formats.gguf.file import is_gguf, read_gguf
 from scops.formats.gguf.model import open_gguf_model, open_gguf_tokenizer
 from scops.formats.hf.model import CONFIG, open_hf_model
 from scops.formats.loaded import LoadedModel
-from scops.formats.parameters import StoredModel, place
+from scops.formats.parameters import place
 from scops.formats.quantize import quantize_params
 from scops.formats.run import adapted_model, trained_model
 from scops.formats.source import ADAPTER_CONFIG, canonical, locate
+from scops.formats.stored import StoredModel
 from scops.store.reading import SavedRun
 from scops.store.record import run_folder, run_tokenizer
 from scops.text import Tokenizer

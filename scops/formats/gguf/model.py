@@ -7,7 +7,7 @@ from scops.formats.gguf.config import config_from_gguf
 from scops.formats.gguf.file import GGUFFile
 from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
 from scops.formats.gguf.tokenizer import tokenizer_from_gguf
-from scops.formats.parameters import StoredModel, match_tensors, wanted_tensors
+from scops.formats.stored import StoredModel, match_tensors, wanted_tensors
 from scops.text import Tokenizer
 
 

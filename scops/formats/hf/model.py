@@ -11,13 +11,8 @@ from scops.errors import UserError
 from scops.formats.hf.config import config_from_hf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import hf_name
-from scops.formats.parameters import (
-    FLOATS,
-    StoredModel,
-    StoredTensor,
-    match_tensors,
-    wanted_tensors,
-)
+from scops.formats.parameters import FLOATS, StoredTensor
+from scops.formats.stored import StoredModel, match_tensors, wanted_tensors
 from scops.text.json_file import read_json
 
 logger = logging.getLogger(__name__)

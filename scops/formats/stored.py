@@ -1,0 +1,116 @@
+"""A model in a file, matched against its config, and its way to the device."""
+
+import hashlib
+import logging
+import os
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from model import ModelConfig
+from model.families.family import Spelling
+from model.parameters import variable_shapes
+from pallas_ops import QuantizedWeight
+from scops.errors import UserError
+from scops.formats.parameters import FLOATS, ParamPath, Shape, StoredTensor, place
+
+logger = logging.getLogger(__name__)
+
+MAX_THREADS = 8
+
+
+class Wanted(NamedTuple):
+    """A parameter, and the shape of its tensor in a file."""
+
+    path: ParamPath
+    shape: Shape
+
+
+def wanted_tensors(
+    config: ModelConfig, spelling: Spelling, name_of: Callable[[ParamPath], str]
+) -> dict[str, Wanted]:
+    """By their names in the file."""
+    return {
+        name_of(path): Wanted(path, spelling.layout(path, config).file_shape(shape))
+        for path, shape in variable_shapes(config)["params"].items()
+    }
+
+
+def match_tensors(
+    wanted: Mapping[str, Wanted], tensors: Mapping[str, StoredTensor], file: Path
+) -> dict[ParamPath, StoredTensor]:
+    """A tensor that is missing, misshapen or left over means that this is another model."""
+    for name, (_, shape) in wanted.items():
+        if name not in tensors:
+            raise UserError(f"{file} lacks the tensor {name}")
+        if tensors[name].shape != shape:
+            raise UserError(
+                f"{file}: {name} has the shape {tensors[name].shape}, "
+                f"but its config calls for {shape}"
+            )
+    if unused := [name for name in tensors if name not in wanted]:
+        names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if unused[3:] else "")
+        raise UserError(f"{file} holds tensors that a model of its config has no use for: {names}")
+    return {path: tensors[name] for name, (path, _) in wanted.items()}
+
+
+class StoredModel(NamedTuple):
+    """A model whose headers have been checked, and whose weights have not been read yet."""
+
+    config: ModelConfig
+    tensors: dict[ParamPath, StoredTensor]
+    spelling: Spelling
+
+    def load(
+        self, dtype: DTypeLike | None, mesh: Mesh | None = None, *, on_host: bool = False
+    ) -> tuple[dict[str, Any], str]:
+        """The parameters, and their fingerprint. With `on_host`, floats stay views of the file."""
+        self._report_expanded()
+        device = jax.config.jax_default_device  # Other threads do not inherit it.
+
+        def load_one(path: ParamPath) -> tuple[Any, int]:
+            checksum = zlib.crc32(self.tensors[path].data.data)
+            with jax.default_device(device):
+                value = self._parameter(path)
+                if not (on_host and isinstance(value, np.ndarray)):
+                    value = place(value, dtype, mesh)
+            return jax.block_until_ready(value), checksum  # Waiting bounds the copies in flight.
+
+        # Repacking holds a tensor twice, so the largest go first, while there is most room.
+        by_size = sorted(self.tensors, key=lambda path: -self.tensors[path].data.size)
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+            loaded = dict(zip(by_size, pool.map(load_one, by_size), strict=True))
+        params = unflatten_dict({path: loaded[path][0] for path in self.tensors})
+        return params, self._fingerprint(tuple(loaded[path][1] for path in self.tensors))
+
+    def _parameter(self, path: ParamPath) -> np.ndarray | QuantizedWeight:
+        data, kind, shape = tensor = self.tensors[path]
+        layout = self.spelling.layout(path, self.config)
+        if len(shape) == 2 and kind in QuantizedWeight.KINDS:
+            return QuantizedWeight.from_ggml(layout.from_file(data), kind, shape)
+        return layout.from_file(tensor.dense())
+
+    def _report_expanded(self) -> None:
+        readable = (*FLOATS, *QuantizedWeight.KINDS)
+        kinds = Counter(tensor.kind for tensor in self.tensors.values())
+        if expanded := [f"{n} {kind}" for kind, n in kinds.items() if kind not in readable]:
+            logger.warning(
+                "No kernel reads these tensors packed, so they are dequantized: %s.",
+                ", ".join(expanded),
+            )
+
+    def _fingerprint(self, checksums: tuple[int, ...]) -> str:
+        config = self.config
+        tensors = [(tensor.kind, tensor.shape) for tensor in self.tensors.values()]
+        scaling = config.rope_scaling and (config.rope_scaling.type, config.rope_scaling.factor)
+        described = tensors, checksums, config.heads, config.norm_eps, config.rope_theta, scaling
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
