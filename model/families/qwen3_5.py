@@ -1,14 +1,136 @@
-"""Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet, then one of gated attention."""
+"""Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet, then one of gated attention.
 
-from model.families.family import Family, GGUFSpelling, HFSpelling
+The model pairs value head j with key head j mod K, as a GGUF does. transformers groups the value
+heads by their key head. It is the folder's tensors that move, since packed columns cannot.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, ClassVar, cast
+
+import numpy as np
+
+from model.families.family import (
+    Family,
+    GGUFSpelling,
+    HFSpelling,
+    ParamPath,
+    Settings,
+    layer_mixers,
+    read_layer_types,
+    shortest_pattern,
+    write_layer_types,
+)
+from model.families.fields import Fields
+from model.families.layout import Encoding, Layout
+
+if TYPE_CHECKING:
+    from model.config import DeltaRuleConfig, ModelConfig
+
+MIXERS = ("delta_rule", "delta_rule", "delta_rule", "attention")
+LESS_ONE = Encoding(lambda scale: scale - 1, lambda stored: stored + 1)
+NEGATIVE_EXP = Encoding(lambda a_log: -np.exp(a_log), lambda stored: np.log(-stored))
+HF_KEYS = {
+    "key_heads": "linear_num_key_heads",
+    "value_heads": "linear_num_value_heads",
+    "key_dim": "linear_key_head_dim",
+    "value_dim": "linear_value_head_dim",
+    "conv_width": "linear_conv_kernel_dim",
+}
+GGUF_KEYS = {
+    "key_heads": "ssm.group_count",
+    "value_heads": "ssm.time_step_rank",
+    "key_dim": "ssm.state_size",
+    "value_dim": "ssm.state_size",  # llama.cpp has one size for both.
+    "conv_width": "ssm.conv_kernel",
+}
 
 
 class Qwen35HF(HFSpelling):
     name = "qwen3_5_text"
+    model_class = "Qwen3_5ForCausalLM"
+    multimodal_name = "qwen3_5"
+    defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
+    unused = ("model.visual.", "mtp.")
+
+    def read(self, fields: Fields, layers: int) -> Settings:
+        mixers = read_layer_types(fields, layers, ("attention", "delta_rule"))
+        return _read(fields, HF_KEYS, mixers or _by_interval(fields, layers))
+
+    def write(self, config: ModelConfig) -> Settings:
+        return _write(config, HF_KEYS) | {"layer_types": write_layer_types(config)}
+
+    def parameter_layout(self, path: ParamPath, config: ModelConfig) -> Layout:
+        if "linear_attn" not in path:
+            is_norm = len(path) > 1 and path[-2].endswith("norm")
+            return Layout(encoding=LESS_ONE if is_norm else None)
+        rule = _delta_rule(config)
+        heads = np.arange(rule.value_heads).reshape(-1, rule.key_heads).T.ravel()
+        values = np.arange(rule.value_width).reshape(rule.value_heads, -1)[heads].ravel()
+        channels = np.concatenate([np.arange(2 * rule.key_width), 2 * rule.key_width + values])
+        return {
+            "in_proj_qkv": Layout(rows=channels),
+            "conv1d": Layout(rows=channels, depthwise=True),
+            "in_proj_z": Layout(rows=values),
+            "out_proj": Layout(columns=values),
+            **dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), Layout(rows=heads)),
+        }.get(path[2], Layout())
 
 
 class Qwen35GGUF(GGUFSpelling):
     name = "qwen35"
+    renamed: ClassVar = {"dt_bias": "dt_proj.bias"}
+    joined: ClassVar = {
+        **GGUFSpelling.joined,
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }
+
+    def read(self, fields: Fields, layers: int) -> Settings:
+        recurrent = fields.get("attention.recurrent_layers", np.ndarray, np.empty(0))[:layers]
+        if len(recurrent) not in (0, layers):
+            raise ValueError("attention.recurrent_layers should have a flag for each layer")
+        mixers = ["delta_rule" if flag else "attention" for flag in recurrent]
+        return _read(fields, GGUF_KEYS, mixers or _by_interval(fields, layers))
+
+    def write(self, config: ModelConfig) -> Settings:
+        mixers = layer_mixers(config)
+        pairs = config.rotary_dim // 2
+        return _write(config, GGUF_KEYS) | {
+            "ssm.inner_size": _delta_rule(config).value_width,
+            "attention.recurrent_layers": np.array(mixers) == "delta_rule",
+            "full_attention_interval": [*mixers, "attention"].index("attention") + 1,
+            # m-RoPE deals the pairs in turn to time, height and width. For text it is plain RoPE.
+            "rope.dimension_sections": np.bincount(np.arange(pairs) % 3, minlength=4).astype("i4"),
+        }
+
+    def parameter_layout(self, path: ParamPath, config: ModelConfig) -> Layout:
+        return Layout(encoding=NEGATIVE_EXP if "A_log" in path else None, float32="conv1d" in path)
+
+
+def _by_interval(fields: Fields, layers: int) -> list[str]:
+    interval = fields.size("full_attention_interval", len(MIXERS))
+    return ["delta_rule" if (layer + 1) % interval else "attention" for layer in range(layers)]
+
+
+def _read(fields: Fields, keys: dict[str, str], mixers: list[str]) -> Settings:
+    pattern = shortest_pattern(mixers)
+    rule = {ours: fields.size(theirs) for ours, theirs in keys.items()}
+    return {
+        "mixers": () if pattern == MIXERS else pattern,
+        "delta_rule": rule if "delta_rule" in mixers else None,
+    }
+
+
+def _write(config: ModelConfig, keys: dict[str, str]) -> Settings:
+    return {theirs: getattr(_delta_rule(config), ours) for ours, theirs in keys.items()}
+
+
+def _delta_rule(config: ModelConfig) -> DeltaRuleConfig:
+    """Both formats want its sizes, even of a model in which no layer has it."""
+    only_rule = dataclasses.replace(config, mixers=("delta_rule",), sliding_window=None)
+    return cast("DeltaRuleConfig", only_rule.mixer(0))
 
 
 QWEN3_5 = Family(
@@ -17,5 +139,6 @@ QWEN3_5 = Family(
     Qwen35GGUF(),
     qk_norm=True,
     gated_attention=True,
-    mixers=("delta_rule", "delta_rule", "delta_rule", "attention"),
+    partial_rope=True,
+    mixers=MIXERS,
 )

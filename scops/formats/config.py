@@ -1,19 +1,24 @@
 """What a model's config needs in every format."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from model import ModelConfig
+from model.config import DeltaRuleConfig
 from model.families import Family
 from model.families.fields import Fields
 
 # A damaged file is refused before anything of its size is built.
 LIMITS = {"layers": 1024, "head_dim": 4096}
+MAX_LENGTH = 2**31 - 1
 
 
 def find_family(name: str, families: Mapping[str, Family]) -> Family:
     if name not in families:
         known = ", ".join(dict.fromkeys(family.name for family in families.values()))
-        raise ValueError(f"the architecture {name!r} is not supported; these are: {known}")
+        experts = ", a mixture of experts," if "moe" in name else ""
+        raise ValueError(f"the architecture {name!r}{experts} is not supported; these are: {known}")
     return families[name]
 
 
@@ -31,6 +36,34 @@ def read_sizes(fields: Fields, keys: Mapping[str, str]) -> dict[str, int]:
 
 def write_sizes(config: ModelConfig, keys: Mapping[str, str]) -> dict[str, int]:
     return {theirs: getattr(config, ours) for ours, theirs in keys.items()}
+
+
+def model_config(delta_rule: dict[str, int] | None = None, **values: Any) -> ModelConfig:
+    """A config from the values that a file gave."""
+    config = ModelConfig(**values, delta_rule=DeltaRuleConfig(**delta_rule) if delta_rule else None)
+    if config.rope_dim == config.head_dim:
+        config = dataclasses.replace(config, rope_dim=None)
+    if config.rope_dim and not config.family.partial_rope:
+        raise ValueError(
+            "RoPE on a part of each head (partial_rotary_factor, or rope.dimension_count) "
+            f"is not supported in a {config.architecture} model"
+        )
+    scaling = config.rope_scaling
+    if scaling and scaling.type == "yarn":
+        # Model cards say to add YaRN, and leave the length as it was.
+        scaled = int(min(scaling.factor * scaling.original_length, MAX_LENGTH))
+        config = dataclasses.replace(config, max_length=max(config.max_length, scaled))
+    return config
+
+
+def require_same_layers(config: ModelConfig, written: ModelConfig, file: str) -> None:
+    """`written` is what a reader makes of the file, which may have had no place for something."""
+    for layer in range(config.layers):
+        if written.mixer(layer) != config.mixer(layer):
+            raise ValueError(
+                f"a {config.architecture} model's {file} cannot say that layer {layer} has "
+                f"{config.mixer(layer)}"
+            )
 
 
 def _default_size(name: str, sizes: Mapping[str, int]) -> int | None:

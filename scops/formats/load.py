@@ -49,9 +49,18 @@ def load_model(
         stored = _open(path)
         tokenizer = _tokenizer(path)
         _check_vocabulary(tokenizer, stored, path)
+        if untouched := stored.origin.untouched:
+            logger.warning(
+                "Using the text model of %s, without its %d tensors for images or for "
+                "multi-token prediction.",
+                source,
+                len(untouched),
+            )
         # The quantizer reads the file itself, so that the dense model is never whole on the device.
         params, fingerprint = stored.load(dtype, mesh, on_host=bool(quantize))
-        model = LoadedModel(stored.config, params, tokenizer, canonical(source), fingerprint)
+        model = LoadedModel(
+            stored.config, params, tokenizer, canonical(source), fingerprint, origin=stored.origin
+        )
 
     if quantize:
         if packed_weights(model.params):
@@ -67,6 +76,11 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     if tokenizer := _tokenizer(_locate_model(source, weights=False)):
         return tokenizer
     raise UserError(f"{source} has no tokenizer")
+
+
+def open_model(source: str | Path) -> StoredModel:
+    """A folder or a GGUF, of which only the headers are read."""
+    return _open(_locate_model(source))
 
 
 def _locate_model(source: str | Path, *, weights: bool = True) -> Path:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from model import LoraConfig, ModelConfig, Transformer
+from scops.formats.fingerprint import fingerprints_match
+from scops.formats.stored import Origin
 from scops.text import Tokenizer
 
 
@@ -19,11 +21,16 @@ class LoadedModel:
     fingerprint: str  # of the model as stored, wherever it lies and whatever it was cast to
     lora: LoraConfig | None = None
     lora_params: dict[str, Any] | None = field(default=None, repr=False)
+    origin: Origin | None = field(default=None, repr=False, compare=False)  # None in a full run
 
     @property
     def variables(self) -> dict[str, Any]:
         """The collections that `Transformer.apply` takes."""
         return {"params": self.params} | ({"lora": self.lora_params} if self.lora else {})
+
+    def has_fingerprint(self, recorded: str) -> bool:
+        """Whether this is the model that a run recorded, in any version of the fingerprint."""
+        return fingerprints_match(self.fingerprint, recorded)
 
     def transformer(self, dtype: DTypeLike = jnp.float32, kernels: str = "auto") -> Transformer:
         return Transformer(self.config, dtype, kernels, self.lora)

@@ -72,13 +72,13 @@ def place[Tree](params: Tree, dtype: DTypeLike | None, mesh: Mesh | None = None)
 def _place_dense(
     values: np.ndarray | jax.Array, dtype: DTypeLike | None, mesh: Mesh | None
 ) -> jax.Array:
-    if values.ndim == 1:
+    if values.ndim < 2:
         dtype = jnp.float32
     elif dtype is None:
         dtype = jax.dtypes.canonicalize_dtype(values.dtype)
     if mesh:
         return distribute(values, mesh, dtype)
-    if values.ndim == 1 or jax.device_put(np.int32(0)).device.platform == "cpu":
+    if values.ndim < 2 or jax.device_put(np.int32(0)).device.platform == "cpu":
         # `astype` copies. On a CPU the array could otherwise share pages with a file that changes.
         return jax.device_put(values.astype(dtype))
     return jax.device_put(values).astype(dtype)

@@ -1,6 +1,5 @@
 """A model in a file, matched against its config, and its way to the device."""
 
-import hashlib
 import logging
 import os
 import zlib
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
 import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
@@ -21,6 +21,7 @@ from model.families.family import Spelling
 from model.parameters import variable_shapes
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
+from scops.formats.fingerprint import fingerprint
 from scops.formats.parameters import FLOATS, ParamPath, Shape, StoredTensor, place
 
 logger = logging.getLogger(__name__)
@@ -63,12 +64,24 @@ def match_tensors(
     return {path: tensors[name] for name, (path, _) in wanted.items()}
 
 
+class Origin(NamedTuple):
+    """What a model's files hold beside its parameters, for an export to carry over."""
+
+    path: Path  # a folder, or a GGUF's first shard
+    metadata: Mapping[str, Any]  # the whole of config.json, or of a GGUF's keys
+    untouched: Mapping[str, StoredTensor]  # by name: a vision tower, a multi-token prediction block
+    prefix: str = "model."  # of the text model's tensors in a folder
+    types: Mapping[str, gguf.GGUFValueType] = {}  # of a GGUF's keys
+    joined: Mapping[str, tuple[str, ...]] = {}  # a GGUF's tensors that held several, and those
+
+
 class StoredModel(NamedTuple):
     """A model whose headers have been checked, and whose weights have not been read yet."""
 
     config: ModelConfig
     tensors: dict[ParamPath, StoredTensor]
     spelling: Spelling
+    origin: Origin
 
     def load(
         self, dtype: DTypeLike | None, mesh: Mesh | None = None, *, on_host: bool = False
@@ -90,7 +103,13 @@ class StoredModel(NamedTuple):
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
             loaded = dict(zip(by_size, pool.map(load_one, by_size), strict=True))
         params = unflatten_dict({path: loaded[path][0] for path in self.tensors})
-        return params, self._fingerprint(tuple(loaded[path][1] for path in self.tensors))
+        checksums = {path: checksum for path, (_, checksum) in loaded.items()}
+        return params, fingerprint(self.config, self.tensors, checksums)
+
+    def fingerprint(self) -> str:
+        """Reads every weight, but keeps none."""
+        checksums = {path: zlib.crc32(tensor.data.data) for path, tensor in self.tensors.items()}
+        return fingerprint(self.config, self.tensors, checksums)
 
     def _parameter(self, path: ParamPath) -> np.ndarray | QuantizedWeight:
         data, kind, shape = tensor = self.tensors[path]
@@ -107,10 +126,3 @@ class StoredModel(NamedTuple):
                 "No kernel reads these tensors packed, so they are dequantized: %s.",
                 ", ".join(expanded),
             )
-
-    def _fingerprint(self, checksums: tuple[int, ...]) -> str:
-        config = self.config
-        tensors = [(tensor.kind, tensor.shape) for tensor in self.tensors.values()]
-        scaling = config.rope_scaling and (config.rope_scaling.type, config.rope_scaling.factor)
-        described = tensors, checksums, config.heads, config.norm_eps, config.rope_theta, scaling
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]

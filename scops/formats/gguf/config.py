@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,13 @@ from model import ModelConfig, RopeScaling
 from model.families import FAMILIES
 from model.families.fields import Fields
 from model.rope import frequency_divisors
-from scops.formats.config import find_family, read_sizes, write_sizes
+from scops.formats.config import (
+    find_family,
+    model_config,
+    read_sizes,
+    require_same_layers,
+    write_sizes,
+)
 from scops.formats.gguf.file import GGUFFile
 from scops.formats.gguf.layout import EMBEDDING, HEAD, ROPE_FREQS
 from scops.formats.parameters import StoredTensor
@@ -30,33 +37,13 @@ SIZES = {
     "head_dim": "attention.key_length",
     "ffn_width": "feed_forward_length",
 }
-HEAD_DIM_KEYS = ("attention.value_length", "rope.dimension_count")
 
 
 def config_from_gguf(file: GGUFFile) -> ModelConfig:
     """Raises ValueError for anything that the transformer would compute differently."""
-    architecture = Fields(file.metadata).get("general.architecture", str)
-    family = find_family(architecture, GGUF_ARCHITECTURES)
-    fields = Fields(file.metadata, f"{architecture}.")
-    sizes: dict[str, Any] = read_sizes(fields, SIZES)
-    for key in HEAD_DIM_KEYS:
-        if fields.size(key, sizes["head_dim"]) != sizes["head_dim"]:
-            raise ValueError(f"{architecture}.{key} differs from the size of a key's head")
-    if fields.get("expert_count", int, 0):
-        raise ValueError("a mixture of experts is not supported")
-    if 0 < (window := fields.get("attention.sliding_window", int, 0)) < sizes["max_length"]:
-        raise ValueError(f"a sliding window (of {window} tokens) is not supported")
-    if EMBEDDING not in file.tensors:
-        raise ValueError(f"the tensor {EMBEDDING} is missing")
-
-    config = ModelConfig(
-        **sizes,
-        vocab_size=file.tensors[EMBEDDING].shape[0],
-        architecture=family.name,
-        tied_embeddings=HEAD not in file.tensors,
-        norm_eps=fields.get("attention.layer_norm_rms_epsilon", float),
-        rope_theta=fields.above(1, "rope.freq_base", 10_000.0),
-        rope_scaling=_read_scaling(fields, sizes["max_length"]),
+    embedding = file.tensors.get(EMBEDDING)  # If it is missing, that is reported with the rest.
+    config = _read_metadata(
+        file.metadata, embedding.shape[0] if embedding else 1, tied=HEAD not in file.tensors
     )
     if ROPE_FREQS in file.tensors:
         return _with_divisors(config, file.tensors[ROPE_FREQS])
@@ -64,18 +51,77 @@ def config_from_gguf(file: GGUFFile) -> ModelConfig:
 
 
 def config_to_gguf(config: ModelConfig) -> dict[str, Any]:
-    """An int is to be written as a uint32, and a float as a float32. See `rope_freqs` too."""
+    """An int is to be written as a uint32, and a float as a float32. See `rope_freqs` too.
+
+    Raises ValueError for a model that llama.cpp cannot run.
+    """
     spelling = config.family.gguf
     values = {
         **write_sizes(config, SIZES),
-        **dict.fromkeys(HEAD_DIM_KEYS, config.head_dim),
         "vocab_size": config.vocab_size,
+        "attention.value_length": config.head_dim,
         "attention.layer_norm_rms_epsilon": float(config.norm_eps),
+        "rope.dimension_count": config.rotary_dim,
         "rope.freq_base": float(config.rope_theta),
         **{f"rope.scaling.{key}": value for key, value in _write_scaling(config).items()},
+        **spelling.write(config),
     }
-    metadata = {f"{spelling.name}.{key}": value for key, value in values.items()}
-    return {"general.architecture": spelling.name} | metadata
+    metadata = {"general.architecture": spelling.name}
+    metadata |= {f"{spelling.name}.{key}": value for key, value in values.items()}
+    written = _read_metadata(metadata, config.vocab_size, config.tied_embeddings)
+    require_same_layers(_without_window(config), written, "GGUF")
+    if config.sliding_window and config.sliding_window < config.max_length:
+        logger.warning(
+            "llama.cpp gives a %s model no sliding window: past %d tokens its results will differ.",
+            spelling.name,
+            config.sliding_window,
+        )
+    return metadata
+
+
+def block_count(file: GGUFFile, config: ModelConfig) -> int:
+    """The model's layers, and the blocks for multi-token prediction after them."""
+    return Fields(file.metadata, f"{config.family.gguf.name}.").size(SIZES["layers"])
+
+
+def _read_metadata(metadata: Mapping[str, Any], vocab_size: int, tied: bool) -> ModelConfig:
+    architecture = Fields(metadata).get("general.architecture", str)
+    family = find_family(architecture, GGUF_ARCHITECTURES)
+    fields = Fields(metadata, f"{architecture}.")
+    sizes: dict[str, Any] = read_sizes(fields, SIZES)
+    _refuse_other_models(fields, sizes["head_dim"])
+    prediction_blocks = fields.get("nextn_predict_layers", int, 0)
+    if not 0 <= prediction_blocks < sizes["layers"]:
+        raise ValueError(f"{architecture}.nextn_predict_layers should be less than block_count")
+    sizes["layers"] -= prediction_blocks
+    return model_config(
+        **sizes,
+        **family.gguf.read(fields, sizes["layers"]),
+        vocab_size=vocab_size,
+        architecture=family.name,
+        tied_embeddings=tied,
+        norm_eps=fields.get("attention.layer_norm_rms_epsilon", float),
+        rope_theta=fields.above(1, "rope.freq_base", 10_000.0),
+        rope_scaling=_read_scaling(fields, sizes["max_length"]),
+        rope_dim=fields.size("rope.dimension_count", sizes["head_dim"]),
+    )
+
+
+def _without_window(config: ModelConfig) -> ModelConfig:
+    """llama.cpp reads no window for these families, even from a file that states one."""
+    mixers = tuple("attention" if name == "window" else name for name in config.mixers)
+    return dataclasses.replace(config, sliding_window=None, mixers=mixers)
+
+
+def _refuse_other_models(fields: Fields, head_dim: int) -> None:
+    if fields.size("attention.value_length", head_dim) != head_dim:
+        raise ValueError(f"{fields.prefix}attention.value_length differs from key_length")
+    if fields.get("expert_count", int, 0):
+        raise ValueError("a mixture of experts is not supported")
+    if not fields.get("attention.causal", bool, True):
+        raise ValueError(f"{fields.prefix}attention.causal is false: only causal models load")
+    if "prism.hadamard.version" in fields.values:
+        raise ValueError("weights stored under a Hadamard transform are not supported")
 
 
 def rope_freqs(config: ModelConfig) -> np.ndarray | None:
@@ -96,14 +142,14 @@ def _read_scaling(fields: Fields, max_length: int) -> RopeScaling | None:
         if boost != 1:
             raise ValueError("rope.scaling.attn_factor is supported only with YaRN")
         return RopeScaling(kind, factor) if kind == "linear" and factor != 1 else None
-    amplitude = fields.get("rope.scaling.yarn_attn_factor", float, None)
+    # The converter also writes `yarn_attn_factor`, which llama.cpp never reads.
     return RopeScaling(
         kind,
         factor,
         fields.size("rope.scaling.original_context_length", max_length),
         beta_fast=fields.above(0, "rope.scaling.yarn_beta_fast", RopeScaling.beta_fast),
         beta_slow=fields.above(0, "rope.scaling.yarn_beta_slow", RopeScaling.beta_slow),
-        attention_factor=amplitude if boost == 1 else boost * _yarn_amplitude(factor),
+        attention_factor=None if boost == 1 else boost * _yarn_amplitude(factor),
     )
 
 

@@ -41,6 +41,7 @@ class GGUFFile(NamedTuple):
     path: Path
     metadata: dict[str, Any]  # An array of numbers is a NumPy array, and one of strings a list.
     tensors: dict[str, StoredTensor]  # Shapes are in NumPy's order, the reverse of the file's.
+    types: dict[str, GGUFValueType]  # of the metadata
 
 
 def is_gguf(path: Path) -> bool:
@@ -87,8 +88,10 @@ def _read_one(path: Path) -> GGUFFile:
         raise UserError(f"{path}: {error}") from None
 
 
-def parse(content: np.ndarray) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """Metadata and tensors from a file's bytes. Raises ValueError."""
+def parse(
+    content: np.ndarray,
+) -> tuple[dict[str, Any], dict[str, StoredTensor], dict[str, GGUFValueType]]:
+    """Metadata, tensors and the metadata's types, from a file's bytes. Raises ValueError."""
     header = _Header(content)
     if header.take(4) != MAGIC:
         raise ValueError("not a GGUF file")
@@ -102,7 +105,9 @@ def parse(content: np.ndarray) -> tuple[dict[str, Any], dict[str, StoredTensor]]
             f"damaged: it claims {tensor_count} tensors and {key_count} keys; "
             f"the limit is {MAX_ENTRIES}"
         )
-    metadata = _unique("key", [(header.string(), header.value()) for _ in range(key_count)])
+    typed = _unique("key", [(header.string(), header.typed_value()) for _ in range(key_count)])
+    metadata = {key: value for key, (_, value) in typed.items()}
+    types = {key: GGUFValueType(kind) for key, (kind, _) in typed.items()}
     entries = _unique(
         "tensor", [(header.string(), header.tensor_entry()) for _ in range(tensor_count)]
     )
@@ -117,7 +122,7 @@ def parse(content: np.ndarray) -> tuple[dict[str, Any], dict[str, StoredTensor]]
             raise ValueError(f"damaged: the tensor {name} overlaps another, or is not aligned")
         tensors[name] = _view(data[min(offset, len(data)) :], name, kind, shape)
         end = offset + tensors[name].data.size
-    return metadata, tensors
+    return metadata, tensors, types
 
 
 def _unique[T](what: str, items: list[tuple[str, T]]) -> dict[str, T]:
@@ -167,8 +172,11 @@ class _Header:
     def string(self) -> str:
         return str(self.take(int.from_bytes(self.take(8), "little")), "utf-8", "replace")
 
-    def value(self) -> Any:
+    def typed_value(self) -> tuple[int, Any]:
         kind = self.scalar("<I")
+        return kind, self._value(kind)
+
+    def _value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
             return self.string()
         if kind == GGUFValueType.FLOAT32:

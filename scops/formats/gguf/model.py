@@ -1,13 +1,18 @@
 """A GGUF file as a model."""
 
+from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
+
+from model.families.family import GGUFSpelling
 from scops.errors import UserError
-from scops.formats.gguf.config import config_from_gguf
+from scops.formats.gguf.config import block_count, config_from_gguf
 from scops.formats.gguf.file import GGUFFile
 from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
 from scops.formats.gguf.tokenizer import tokenizer_from_gguf
-from scops.formats.stored import StoredModel, match_tensors, wanted_tensors
+from scops.formats.parameters import FLOATS, StoredTensor
+from scops.formats.stored import Origin, StoredModel, Wanted, match_tensors, wanted_tensors
 from scops.text import Tokenizer
 
 
@@ -21,8 +26,22 @@ def open_gguf_model(file: GGUFFile) -> StoredModel:
         wanted = wanted_tensors(config, config.family.gguf, partial(gguf_name, config=config))
     except ValueError as error:
         raise UserError(f"{file.path}: {error}") from None
+    spelling = config.family.gguf
+    prediction = tuple(f"blk.{i}." for i in range(config.layers, block_count(file, config)))
     tensors = {name: tensor for name, tensor in file.tensors.items() if name != ROPE_FREQS}
-    return StoredModel(config, match_tensors(wanted, tensors, file.path), config.family.gguf)
+    untouched = {name: tensors.pop(name) for name in file.tensors if name.startswith(prediction)}
+    if untouched and not any(name.startswith("blk.") for name in tensors):
+        raise UserError(f"{file.path} holds only a block for multi-token prediction, not its model")
+
+    joined = {
+        name: parts
+        for name, tensor in tensors.items()
+        if (parts := _parts(name, spelling)) and _holds(tensor, parts, wanted, tensors)
+    }
+    for name, parts in joined.items():
+        tensors |= _split(tensors.pop(name), parts, wanted)
+    origin = Origin(file.path, file.metadata, untouched, types=file.types, joined=joined)
+    return StoredModel(config, match_tensors(wanted, tensors, file.path), spelling, origin)
 
 
 def open_gguf_tokenizer(file: GGUFFile) -> Tokenizer | None:
@@ -30,3 +49,39 @@ def open_gguf_tokenizer(file: GGUFFile) -> Tokenizer | None:
         return tokenizer_from_gguf(file.metadata)
     except ValueError as error:
         raise UserError(f"{file.path}: {error}") from None
+
+
+def _parts(name: str, spelling: GGUFSpelling) -> tuple[str, ...]:
+    """`blk.0.attn_qkv.weight` may stand for `blk.0.attn_q.weight` and two more."""
+    return tuple(
+        name.replace(f".{whole}.", f".{part}.")
+        for whole, parts in spelling.joined.items()
+        for part in parts
+        if f".{whole}." in name
+    )
+
+
+def _holds(
+    tensor: StoredTensor,
+    parts: tuple[str, ...],
+    wanted: Mapping[str, Wanted],
+    present: Mapping[str, StoredTensor],
+) -> bool:
+    """Whether the model wants these parts, has no other copy of them, and they fill the tensor."""
+    if not all(part in wanted and part not in present for part in parts):
+        return False
+    is_sliceable = len(tensor.shape) == 2 or tensor.kind in FLOATS
+    return is_sliceable and tensor.shape[0] == sum(wanted[part].shape[0] for part in parts)
+
+
+def _split(
+    tensor: StoredTensor, parts: tuple[str, ...], wanted: Mapping[str, Wanted]
+) -> dict[str, StoredTensor]:
+    """Views of whole rows, so blocks stay packed."""
+    heights = [wanted[part].shape[0] for part in parts]
+    stride = len(tensor.data) // tensor.shape[0]  # A bias's data is counted in bytes.
+    pieces = np.split(tensor.data, np.cumsum(heights[:-1]) * stride)
+    return {
+        part: StoredTensor(data, tensor.kind, (height, *tensor.shape[1:]))
+        for part, data, height in zip(parts, pieces, heights, strict=True)
+    }

@@ -6,9 +6,20 @@ from typing import Any
 from model import ModelConfig, RopeScaling
 from model.families import FAMILIES, Family
 from model.families.fields import Fields
-from scops.formats.config import find_family, read_sizes, write_sizes
+from scops.formats.config import (
+    find_family,
+    model_config,
+    read_sizes,
+    require_same_layers,
+    write_sizes,
+)
 
-MODEL_TYPES = {family.hf.name: family for family in FAMILIES.values()}
+MODEL_TYPES = {
+    name: family
+    for family in FAMILIES.values()
+    for name in (family.hf.name, family.hf.multimodal_name)
+    if name
+}
 SIZES = {
     "vocab_size": "vocab_size",
     "width": "hidden_size",
@@ -29,24 +40,22 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 def config_from_hf(content: dict[str, Any]) -> ModelConfig:
     """Raises ValueError for anything that the transformer would compute differently."""
     family = find_family(Fields(content).get("model_type", str), MODEL_TYPES)
-    fields = Fields({**family.hf.defaults, **content})
+    fields = Fields({**family.hf.defaults, **_text_settings(content, family)})
     sizes: dict[str, Any] = read_sizes(fields, SIZES)
     max_length = fields.size("max_position_embeddings", 2048)
     rope = _rope_fields(fields)
     _refuse_other_models(fields, family)
-    if rope.get("partial_rotary_factor", float, 1.0) != 1:
-        raise ValueError("partial_rotary_factor is not supported: RoPE turns the whole head")
-    window = family.hf.read(fields, sizes["layers"]).get("sliding_window")
-    if window and window < max_length:
-        raise ValueError(f"a sliding window (of {window} tokens) is not supported")
-    return ModelConfig(
+    turned = min(rope.above(0, "partial_rotary_factor", 1.0), 1)
+    return model_config(
         **sizes,
+        **family.hf.read(fields, sizes["layers"]),
         max_length=max_length,
         architecture=family.name,
         tied_embeddings=fields.get("tie_word_embeddings", bool, False),
         norm_eps=fields.get("rms_norm_eps", float, 1e-6),
         rope_theta=rope.above(1, "rope_theta", 10_000.0),
         rope_scaling=_read_scaling(rope, max_length),
+        rope_dim=int(turned * sizes["head_dim"]),
     )
 
 
@@ -55,7 +64,9 @@ def config_to_hf(config: ModelConfig) -> dict[str, Any]:
     spelling = config.family.hf
     scaling = _write_scaling(config.rope_scaling) if config.rope_scaling else None
     rope = {"rope_theta": config.rope_theta}
-    return {
+    if config.rope_dim or config.family.partial_rope:
+        rope["partial_rotary_factor"] = config.rotary_dim / config.head_dim
+    content = {
         "architectures": [spelling.model_class],
         "model_type": spelling.name,
         **write_sizes(config, SIZES),
@@ -69,6 +80,20 @@ def config_to_hf(config: ModelConfig) -> dict[str, Any]:
         "rope_scaling": scaling,
         "rope_parameters": rope | (scaling or {"rope_type": "default"}),
     }
+    written = config_from_hf(content)
+    require_same_layers(config, written, "config.json")
+    if written.rotary_dim != config.rotary_dim:  # transformers rounds the fraction down.
+        raise ValueError(f"config.json cannot say that RoPE turns {config.rotary_dim} values")
+    return content
+
+
+def _text_settings(content: dict[str, Any], family: Family) -> dict[str, Any]:
+    """A multimodal config nests its text model's. Either level may tie the embeddings."""
+    if content["model_type"] != family.hf.multimodal_name:
+        return content
+    text = Fields(content).get("text_config", dict)
+    tied = text.get("tie_word_embeddings") or content.get("tie_word_embeddings")
+    return content | text | {"tie_word_embeddings": tied}
 
 
 def _rope_fields(fields: Fields) -> Fields:
@@ -87,6 +112,10 @@ def _refuse_other_models(fields: Fields, family: Family) -> None:
         )
     if (activation := fields.get("hidden_act", str, "silu")) not in ("silu", "swish"):
         raise ValueError(f"hidden_act {activation!r} is not supported; only silu is")
+    is_bidirectional = fields.get("use_bidirectional_attention", bool, False)
+    if is_bidirectional or not fields.get("is_causal", bool, True):
+        key = "use_bidirectional_attention" if is_bidirectional else "is_causal"
+        raise ValueError(f"{key} says that tokens see later ones; only causal models are supported")
     for key in ("mlp_bias",) if family.qkv_bias else ("mlp_bias", "attention_bias"):
         if fields.get(key, bool, False):
             raise ValueError(f"{key} is not supported in a {family.name} model")

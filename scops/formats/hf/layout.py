@@ -5,9 +5,15 @@ import re
 from scops.formats.parameters import ParamPath
 
 PREFIX = "model."
+MULTIMODAL_PREFIX = "model.language_model."
 
 
 def hf_name(path: ParamPath, prefix: str = PREFIX) -> str:
     """`("layers_0", "mlp", "up_proj", "weight")` is `model.layers.0.mlp.up_proj.weight`."""
     name = re.sub(r"^layers_(?=\d)", "layers.", ".".join(path))
     return name if path[0] == "lm_head" else prefix + name
+
+
+def text_model_name(name: str) -> str:
+    """The name that a multimodal model's tensor has in its text model alone."""
+    return name.replace(MULTIMODAL_PREFIX, PREFIX, 1)

@@ -1,6 +1,7 @@
 """A Hugging Face folder as a model."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path, PurePosixPath
 
@@ -10,9 +11,9 @@ from model import ModelConfig
 from scops.errors import UserError
 from scops.formats.hf.config import config_from_hf
 from scops.formats.hf.file import read_safetensors
-from scops.formats.hf.layout import hf_name
+from scops.formats.hf.layout import MULTIMODAL_PREFIX, PREFIX, hf_name
 from scops.formats.parameters import FLOATS, StoredTensor
-from scops.formats.stored import StoredModel, match_tensors, wanted_tensors
+from scops.formats.stored import Origin, StoredModel, match_tensors, wanted_tensors
 from scops.text.json_file import read_json
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ logger = logging.getLogger(__name__)
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-EMBEDDING = hf_name(("embed_tokens", "weight"))
 HEAD = hf_name(("lm_head", "weight"))
 
 
@@ -33,20 +33,23 @@ def read_config(folder: Path) -> ModelConfig:
 
 def open_hf_model(folder: Path) -> StoredModel:
     config = read_config(folder)
-    # Old checkpoints stored RoPE's frequencies, which follow from the config.
-    tensors = {
-        name: tensor
-        for name, tensor in _read_shards(folder).items()
-        if not name.endswith(".inv_freq")
+    spelling = config.family.hf
+    stored = _read_shards(folder)
+    untouched = {
+        name: stored.pop(name) for name in list(stored) if name.startswith(spelling.unused)
     }
+    # Old checkpoints stored RoPE's frequencies, which follow from the config.
+    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(".inv_freq")}
+    is_nested = any(name.startswith(MULTIMODAL_PREFIX) for name in tensors)
+    prefix = MULTIMODAL_PREFIX if is_nested else PREFIX
     for name, tensor in tensors.items():
         if tensor.kind not in FLOATS:
-            raise UserError(
-                f"{folder}: {name} has the type {tensor.kind}; these are supported: {', '.join(FLOATS)}"
-            )
+            known = ", ".join(FLOATS)
+            raise UserError(f"{folder}: {name} has the type {tensor.kind}; these load: {known}")
 
     if config.tied_embeddings and HEAD in tensors:
-        if np.array_equal(tensors.setdefault(EMBEDDING, tensors[HEAD]).data, tensors[HEAD].data):
+        embedding = tensors.setdefault(hf_name(("embed_tokens", "weight"), prefix), tensors[HEAD])
+        if np.array_equal(embedding.data, tensors[HEAD].data):
             del tensors[HEAD]
         else:
             logger.warning(
@@ -54,8 +57,9 @@ def open_hf_model(folder: Path) -> StoredModel:
                 folder / CONFIG,
             )
             config = dataclasses.replace(config, tied_embeddings=False)
-    wanted = wanted_tensors(config, config.family.hf, hf_name)
-    return StoredModel(config, match_tensors(wanted, tensors, folder), config.family.hf)
+    wanted = wanted_tensors(config, spelling, functools.partial(hf_name, prefix=prefix))
+    origin = Origin(folder, read_json(folder / CONFIG), untouched, prefix)
+    return StoredModel(config, match_tensors(wanted, tensors, folder), spelling, origin)
 
 
 def shard_names(folder: Path) -> list[str]:
