@@ -1,6 +1,9 @@
-"""Files from the Hugging Face Hub."""
+"""A repository on the Hugging Face Hub, or its cached copy when the Hub does not answer."""
 
 import glob
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,73 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from scops.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 QUIET_SECONDS = 2
+# The client would wait for ever. A cached copy is worth a shorter wait than an error is.
+WAIT_SECONDS = 30
+WAIT_SECONDS_IF_CACHED = 5
+
+
+class Repository:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._options: dict[str, Any] = {"repo_id": name, "revision": revision}
+        self._cached_copy: Path | None = None  # set if the Hub did not answer
+        self.name = f"{name}@{revision}" if revision else name
+        with self._explained():
+            self.files = self._list_files()
+
+    def __str__(self) -> str:
+        return f"the cached copy of {self.name}" if self._cached_copy else self.name
+
+    def download(self, names: Iterable[str]) -> Path:
+        """A copy of the repository's root, with those of these files that it has."""
+        if self._cached_copy:
+            return self._cached_copy
+        patterns = [glob.escape(name) for name in names]
+        with self._explained():
+            return self._snapshot(allow_patterns=patterns, tqdm_class=_LateBar)
+
+    def _list_files(self) -> list[str]:
+        try:
+            cached = self._snapshot(allow_patterns=[], local_files_only=True)
+        except errors.LocalEntryNotFoundError:
+            cached = None
+        try:
+            wait = WAIT_SECONDS_IF_CACHED if cached else WAIT_SECONDS
+            info = huggingface_hub.model_info(**self._options, timeout=wait)
+        except (OSError, errors.HTTPError) as error:
+            if cached is None:
+                raise
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                logger.warning("Using the cached copy of %s: %s", self.name, _reason(error))
+            self._cached_copy = cached
+            paths = (path for path in cached.rglob("*") if path.is_file())
+            return sorted(path.relative_to(cached).as_posix() for path in paths)
+        return sorted(file.rfilename for file in info.siblings or [])
+
+    def _snapshot(self, **options: Any) -> Path:
+        return Path(huggingface_hub.snapshot_download(**self._options, **options))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError:
+            problem = "is gated: accept its terms on the Hub, then run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            problem = "names no branch, tag or commit of that repository"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = "is neither a local path nor a model on the Hugging Face Hub"
+        except (OSError, errors.HTTPError) as error:
+            problem = f"is not a local path, and could not be downloaded: {_reason(error)}"
+        else:
+            return
+        raise UserError(f"{self.name} {problem}")
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 class _LateBar(tqdm):
@@ -22,25 +91,3 @@ class _LateBar(tqdm):
     def refresh(self, *args: Any, **options: Any) -> None:
         if not self.disable and self.format_dict["elapsed"] >= QUIET_SECONDS:
             super().refresh(*args, **options)
-
-
-def download(repo: str, names: list[str]) -> Path:
-    """A folder with those of the files that the repository has. Offline, the cache answers."""
-    patterns = [glob.escape(name) for name in names]
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(repo, allow_patterns=patterns, tqdm_class=_LateBar)
-        )
-    except errors.GatedRepoError:
-        raise UserError(
-            f"{repo} is gated: accept its terms on the Hub, then run `hf auth login`"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"{repo} is neither a local path nor a model on the Hugging Face Hub"
-        ) from None
-    except (OSError, errors.HTTPError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{repo} is not a local path, and could not be downloaded: {reason}"
-        ) from None

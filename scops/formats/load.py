@@ -42,32 +42,12 @@ def load_model(
     model. The weights go to the default device or, with a training `mesh`, straight to its shards.
     """
     path = _locate_model(source)
-    if run_folder(path):
-        # The quantizer starts from the weights as they are stored.
-        model = _load_run(path, None, None) if quantize else _load_run(path, dtype, mesh)
-    else:
-        stored = _open(path)
-        tokenizer = _tokenizer(path)
-        _check_vocabulary(tokenizer, stored, path)
-        if untouched := stored.origin.untouched:
-            logger.warning(
-                "Using the text model of %s, without its %d tensors for images or for "
-                "multi-token prediction.",
-                source,
-                len(untouched),
-            )
-        # The quantizer reads the file itself, so that the dense model is never whole on the device.
-        params, fingerprint = stored.load(dtype, mesh, on_host=bool(quantize))
-        model = LoadedModel(
-            stored.config, params, tokenizer, canonical(source), fingerprint, origin=stored.origin
+    model = _load_weights(source, path, dtype, quantize, mesh)
+    if not adapter and (path / ADAPTER_CONFIG).is_file():
+        logger.warning(
+            "%s holds a model and an adapter: applying it, as transformers does.", source
         )
-
-    if quantize:
-        if packed_weights(model.params):
-            logger.warning("%s is quantized already: its packed matrices stay as they are.", source)
-        to_device = functools.partial(place, dtype=dtype, mesh=mesh)
-        params = quantize_params(model.params, model.config, quantize, to_device)
-        model = dataclasses.replace(model, params=params)
+        adapter = path
     return apply_adapter(model, adapter) if adapter else model
 
 
@@ -90,12 +70,49 @@ def _locate_model(source: str | Path, *, weights: bool = True) -> Path:
     return path
 
 
+def _load_weights(
+    source: str | Path, path: Path, dtype: DTypeLike | None, quantize: str | None, mesh: Mesh | None
+) -> LoadedModel:
+    if run_folder(path):
+        # The quantizer starts from the weights as they are stored.
+        model = _load_run(path, None, None) if quantize else _load_run(path, dtype, mesh)
+    else:
+        stored = _open(path)
+        tokenizer = _tokenizer(path)
+        _check_vocabulary(tokenizer, stored, path)
+        if untouched := stored.origin.untouched:
+            logger.warning(
+                "Using the text model of %s, without its %d tensors for images or for "
+                "multi-token prediction.",
+                source,
+                len(untouched),
+            )
+        # The quantizer reads the file itself, so that the dense model is never whole on the device.
+        params, fingerprint = stored.load(dtype, mesh, on_host=bool(quantize))
+        name = canonical(source)
+        model = LoadedModel(
+            stored.config, params, tokenizer, name, fingerprint, origin=stored.origin
+        )
+    if not quantize:
+        return model
+
+    if packed_weights(model.params):
+        logger.warning("%s is quantized already: its packed matrices stay as they are.", source)
+    to_device = functools.partial(place, dtype=dtype, mesh=mesh)
+    params = quantize_params(model.params, model.config, quantize, to_device)
+    return dataclasses.replace(model, params=params)
+
+
 def _load_run(path: Path, dtype: DTypeLike | None, mesh: Mesh | None) -> LoadedModel:
     run = SavedRun.open(path)
     if not (run.record.lora and run.record.base):
         return trained_model(run, dtype, mesh)
-    load = functools.partial(load_model, dtype=dtype, quantize=run.record.base.quantize, mesh=mesh)
-    return adapted_model(run, map(load, run.base_locations()))
+    # The run's adapter takes the place of any that lies in its base's folder.
+    candidates = (
+        _load_weights(source, _locate_model(source), dtype, run.record.base.quantize, mesh)
+        for source in run.base_locations()
+    )
+    return adapted_model(run, candidates)
 
 
 def _open(path: Path) -> StoredModel:

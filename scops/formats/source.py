@@ -1,25 +1,33 @@
 """From what the user named to a path on this machine, through the Hugging Face Hub if need be."""
 
+from __future__ import annotations
+
 import difflib
 import re
-from pathlib import Path
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from scops.errors import UserError
-from scops.formats.gguf.file import sibling_shards
+from scops.formats.gguf.file import SHARD_NAME, sibling_shards
 from scops.formats.hf.model import CONFIG, INDEX, WEIGHTS, read_config, shard_names
 
-HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-DESCRIPTIONS = [
-    CONFIG,
-    INDEX,
-    ADAPTER_CONFIG,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
+if TYPE_CHECKING:
+    from scops.formats.hub import Repository
+
+HUB_SOURCE = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:\s]+))?(?::(?P<file>.+))?", re.ASCII
+)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# A folder's small files: those that are read, and those that an export carries over.
+DESCRIPTIONS = (
+    *(CONFIG, INDEX, ADAPTER_CONFIG, "generation_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("*processor_config.json", "LICENSE*", "NOTICE*"),
+)
+FOLDER_MARKS = {CONFIG, ADAPTER_CONFIG, "tokenizer.json"}
 
 
 def canonical(source: str | Path) -> str:
@@ -29,34 +37,13 @@ def canonical(source: str | Path) -> str:
 
 
 def locate(source: str | Path, *, weights: bool = True) -> Path:
-    """A local path wins over a hub id. Without `weights`, a hub folder comes with its small files only."""
-    if path := _local(source):
-        return path
-    match = HUB_SOURCE.fullmatch(str(source))
-    if not match or (
-        not match["file"]
-        and match["repo"].lower().endswith(".gguf")
-        and Path(source).parent.is_dir()
-    ):
-        raise UserError(f"{source} does not exist")
-    if match["file"]:
-        return _download_file(match["repo"], match["file"])
-    try:
-        return _download_folder(match["repo"], weights)
-    except UserError as error:
-        if not (path := Path(source)).parent.is_dir():
-            raise
-        near = difflib.get_close_matches(
-            path.name, [other.name for other in path.parent.iterdir()], 1
-        )
-        hint = f" Did you mean {path.with_name(near[0])}?" if near else ""
-        raise UserError(f"{source} does not exist.{hint} As a hub id: {error}") from None
+    """A local path wins over a hub id. Without `weights`, only a folder's small files download."""
+    return _local(source) or _download(str(source), model=weights, adapter=weights)
 
 
 def locate_adapter(source: str) -> Path:
-    """Of a hub folder only the adapter is fetched: its base's config.json, or a merged copy, may lie beside it."""
-    path = locate(source, weights=False)
-    return _download(source, [ADAPTER_WEIGHTS]) if path.is_dir() and not _local(source) else path
+    """A merged copy may lie beside an adapter on the Hub. It is not downloaded."""
+    return _local(source) or _download(source, model=False, adapter=True)
 
 
 def _local(source: str | Path) -> Path | None:
@@ -69,28 +56,102 @@ def _local(source: str | Path) -> Path | None:
         raise UserError(f"cannot open {source}: {error}") from None
 
 
-def _download_file(repo: str, name: str) -> Path:
-    path = _download(repo, sibling_shards(name)) / name
-    if name.startswith("/") or ".." in Path(name).parts or not path.is_file():
-        raise UserError(f"{repo} has no file {name}")
-    return path
+def _download(source: str, *, model: bool, adapter: bool) -> Path:
+    match = HUB_SOURCE.fullmatch(source)
+    may_be_local = Path(source).parent.is_dir()
+    if not match or (may_be_local and match["repo"] == source and _is_gguf_name(source)):
+        raise UserError(f"{source} does not exist")
+    from scops.formats.hub import Repository  # slow to import, and a local model does without
 
-
-def _download_folder(repo: str, weights: bool) -> Path:
-    folder = _download(repo, DESCRIPTIONS)
-    if not weights or ((folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists()):
-        return folder
-    if not (folder / CONFIG).exists():
+    try:
+        repository = Repository(match["repo"], match["revision"])
+    except UserError as error:
+        if not may_be_local:
+            raise
         raise UserError(
-            f"{repo} has no {CONFIG}; to load one of its GGUF files, write {repo}:FILE.gguf"
+            f"{source} does not exist.{_nearest(source)} As a hub id: {error}"
+        ) from None
+
+    part = (match["file"] or "").rstrip("/")
+    if _files_under(repository, part) & FOLDER_MARKS:
+        return _download_folder(repository, part, model=model, adapter=adapter)
+    if not part:
+        raise UserError(f"{repository} has no {CONFIG}{_gguf_hint(repository)}")
+    name = part if part in repository.files else _gguf_of_type(repository, part)
+    return repository.download(sibling_shards(name)) / name
+
+
+def _download_folder(repository: Repository, folder: str, *, model: bool, adapter: bool) -> Path:
+    present = _files_under(repository, folder)
+
+    def download(names: list[str]) -> Path:
+        return (
+            repository.download(PurePosixPath(folder, name).as_posix() for name in names) / folder
         )
-    read_config(folder)  # Refuse another architecture before its weights are downloaded.
-    return _download(repo, shard_names(folder) if (folder / INDEX).exists() else [WEIGHTS])
+
+    path = download([name for name in present if _is_description(name)])
+    weights = [ADAPTER_WEIGHTS] if adapter and ADAPTER_WEIGHTS in present else []
+    if model and CONFIG in present:
+        read_config(path)  # Another architecture is refused before its weights are downloaded.
+        # As in transformers, one file wins over an index, which may be left from older weights.
+        if WEIGHTS in present:
+            weights.append(WEIGHTS)
+        elif INDEX in present:
+            weights += shard_names(path)
+    return download(weights) if weights else path
 
 
-def _download(repo: str, names: list[str]) -> Path:
-    from scops.formats.hub import (
-        download,  # The Hub's client is slow to import, and a local model does not need it.
+def _files_under(repository: Repository, folder: str) -> set[str]:
+    prefix = f"{folder}/" if folder else ""
+    return {name.removeprefix(prefix) for name in repository.files if name.startswith(prefix)}
+
+
+def _is_description(name: str) -> bool:
+    return any(
+        fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
+        for pattern in DESCRIPTIONS
     )
 
-    return download(repo, names)
+
+def _gguf_of_type(repository: Repository, kind: str) -> str:
+    """The file whose name ends in a type such as Q4_K_M."""
+    ending = re.compile(rf"(^|[-./_]){re.escape(kind)}$", re.IGNORECASE)
+    models = _gguf_models(repository)
+    names = [name for stem, name in models.items() if ending.search(stem)]
+    if len(names) > 1:
+        raise UserError(f"{repository} has several {kind} files; name one: {', '.join(names)}")
+    if not names:
+        raise UserError(f"{repository} has no file, folder or type {kind}{_gguf_hint(repository)}")
+    return names[0]
+
+
+def _gguf_models(repository: Repository) -> dict[str, str]:
+    """One file of each model, by its name without the suffix and the shard's number."""
+    return {
+        shard[1] if (shard := SHARD_NAME.fullmatch(name)) else name[: -len(".gguf")]: name
+        for name in reversed(repository.files)
+        if _is_gguf_name(name) and not _is_companion(PurePosixPath(name).name.lower())
+    }
+
+
+def _gguf_hint(repository: Repository) -> str:
+    names = sorted(_gguf_models(repository).values())
+    if not names:
+        return ""
+    listed = ", ".join(names[:30]) + (", ..." if names[30:] else "")
+    return f"; write {repository.name}:FILE.gguf or {repository.name}:TYPE for one of {listed}"
+
+
+def _is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _is_companion(name: str) -> bool:
+    """A vision tower or a draft block, which is published beside a model in the same types."""
+    return "mmproj" in name or name.startswith("mtp-")
+
+
+def _nearest(source: str) -> str:
+    path = Path(source)
+    near = difflib.get_close_matches(path.name, [other.name for other in path.parent.iterdir()], 1)
+    return f" Did you mean {path.with_name(near[0])}?" if near else ""
