@@ -16,8 +16,9 @@ from scops.text.tokenizer import ENDS_OF_TURN
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 MAX_TOKEN_LENGTH = 1024
 MAX_CHARACTERS = 1 << 22  # in all tokens together
+SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 NO_TOKEN = (-1, 2**32 - 1)
-# llama.cpp reads only three stop ids from a file. It stops at these too, and takes them for control tokens.
+# Beside the stop ids in a file, llama.cpp stops at these, and takes them for control tokens.
 STOP_NAMES = (*ENDS_OF_TURN, "<|endoftext|>", "<|end_of_text|>")
 
 
@@ -39,16 +40,10 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
         backend, adds_bos = _byte_level(fields, vocabulary)
         bos_id, eos_id = vocabulary.named("bos"), vocabulary.named("eos")
 
-    control = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    backend.add_special_tokens(
-        [AddedToken(token, normalized=False, special=True) for token in control]
-    )
-    backend.add_tokens(
-        [
-            AddedToken(token, normalized=False)
-            for token in vocabulary.of_type(TokenType.USER_DEFINED)
-        ]
-    )
+    control = vocabulary.of_type(*SPECIAL)
+    backend.add_special_tokens([AddedToken(t, normalized=False, special=True) for t in control])
+    user_defined = vocabulary.of_type(TokenType.USER_DEFINED)
+    backend.add_tokens([AddedToken(token, normalized=False) for token in user_defined])
     backend.post_processor = _wrapper(
         vocabulary,
         bos_id if fields.get("add_bos_token", bool, adds_bos) else None,
@@ -87,22 +82,17 @@ class _Vocabulary:
         return self._checked(f"{name}_token_id", self.fields.get(f"{name}_token_id", int, default))
 
     def stop_ids(self) -> tuple[int, ...]:
-        listed = self.fields.get("eos_token_ids", np.ndarray, np.empty(0))[
-            : len(self.tokens)
-        ]  # Ollama's key
+        # Ollama's key
+        listed = self.fields.get("eos_token_ids", np.ndarray, np.empty(0))[: len(self.tokens)]
         stops = [self._checked("eos_token_ids", token) for token in listed.tolist()]
         stops += [self.named("eot"), self.named("eom"), *map(self.ids.get, STOP_NAMES)]
         return tuple(token for token in stops if token is not None)
 
     def pad_id(self) -> int | None:
-        """Only a special token: transformers would make any other special, and then split text differently."""
+        """Only a special token: transformers would make any other special, which changes ids."""
         token = self.fields.values.get(f"{self.fields.prefix}padding_token_id")
         is_token = type(token) is int and 0 <= token < len(self.tokens)
-        return (
-            token
-            if is_token and self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
-            else None
-        )
+        return token if is_token and self.types[token] in SPECIAL else None
 
     def _checked(self, key: str, token: int | None) -> int | None:
         if token is None or token in NO_TOKEN:
@@ -120,25 +110,20 @@ def _byte_level(fields: Fields, vocabulary: _Vocabulary) -> tuple[tokenizers.Tok
             f"the pre-tokenizer {name!r} is not supported; these are: {', '.join(PRE_TOKENIZERS)}"
         )
     merges = [merge.partition(" ")[::2] for merge in fields.get("merges", list)]
+    ids = vocabulary.ids
     for left, right in merges:
-        if (
-            left + right not in vocabulary.ids
-            or left not in vocabulary.ids
-            or right not in vocabulary.ids
-        ):
+        if not (left in ids and right in ids and left + right in ids):
             raise ValueError(
                 f"the merge of {left!r:.60} and {right!r:.60} is not in its vocabulary"
             )
-    backend = tokenizers.Tokenizer(
-        models.BPE(vocabulary.ids, merges, ignore_merges=pre.ignore_merges)
-    )
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
     backend.pre_tokenizer = pre.build()
     backend.decoder = decoders.ByteLevel()
     return backend, pre.adds_bos
 
 
 def _sentencepiece(fields: Fields, vocabulary: _Vocabulary) -> tokenizers.Tokenizer:
-    """SentencePiece joins the two neighbours whose union scores highest: BPE, with every split of a piece a merge."""
+    """SentencePiece joins the neighbours whose union scores highest, so every split is a merge."""
     scores = vocabulary.column("scores", 0).tolist()
     splits = [
         # Among equal scores it takes the leftmost pair, so a run of spaces grows from its left.
@@ -165,7 +150,7 @@ def _sentencepiece(fields: Fields, vocabulary: _Vocabulary) -> tokenizers.Tokeni
 def _wrapper(
     vocabulary: _Vocabulary, first: int | None, last: int | None
 ) -> processors.TemplateProcessing:
-    """Adds tokens around a text. They go by names of ours, since the template's syntax cannot spell every token."""
+    """Adds tokens around a text. They get aliases, since its syntax cannot spell every token."""
     ends = {name: token for name, token in (("bos", first), ("eos", last)) if token is not None}
     return processors.TemplateProcessing(
         single=[name for name in ("bos", "$A", "eos") if name in ends or name == "$A"],
