@@ -10,16 +10,16 @@ from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from model.families.fields import Fields
 from scops.formats.gguf.pre_tokenizers import ALIASES, PRE_TOKENIZERS
+from scops.formats.gguf.token_names import ENDS, FILL_IN_ROLES, STOPPING_ROLES
 from scops.text import Tokenizer
-from scops.text.tokenizer import ENDS_OF_TURN
+from scops.text.added_tokens import SPACE, byte_level_decoder, restore_spaces
 
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 MAX_TOKEN_LENGTH = 1024
 MAX_CHARACTERS = 1 << 22  # in all tokens together
 SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 NO_TOKEN = (-1, 2**32 - 1)
-# Beside the stop ids in a file, llama.cpp stops at these, and takes them for control tokens.
-STOP_NAMES = (*ENDS_OF_TURN, "<|endoftext|>", "<|end_of_text|>")
+# llama.cpp stops at these, though no key of the file names them.
+STOP_NAMES = (*ENDS, *(name for role in STOPPING_ROLES for name in FILL_IN_ROLES.get(role, ())))
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
@@ -65,7 +65,15 @@ class _Vocabulary:
             limits = f"{MAX_TOKEN_LENGTH:,} characters in a token and {MAX_CHARACTERS:,} in all"
             raise ValueError(f"its vocabulary is empty, or past the limits of {limits}")
         self.types = self.column("token_type", TokenType.NORMAL).copy()
-        self.types[[self.ids[name] for name in STOP_NAMES if name in self.ids]] = TokenType.CONTROL
+        self.ends = [self.ids[name] for name in ENDS if name in self.ids]
+        self.guessed = {
+            role: self.ids[name]
+            for role, names in FILL_IN_ROLES.items()
+            for name in reversed(names)
+            if name in self.ids and self.named(role) is None
+        }
+        self.types[[*self.ends, *self.guessed.values()]] = TokenType.CONTROL
+        self.added = self.of_type(*SPECIAL, TokenType.USER_DEFINED)
 
     def column(self, key: str, default: int) -> np.ndarray:
         values = self.fields.get(key, np.ndarray, np.full(len(self.tokens), default))
@@ -85,7 +93,8 @@ class _Vocabulary:
         # Ollama's key
         listed = self.fields.get("eos_token_ids", np.ndarray, np.empty(0))[: len(self.tokens)]
         stops = [self._checked("eos_token_ids", token) for token in listed.tolist()]
-        stops += [self.named("eot"), self.named("eom"), *map(self.ids.get, STOP_NAMES)]
+        stops += [self.named(role) for role in STOPPING_ROLES]
+        stops += [*self.ends, *map(self.guessed.get, STOPPING_ROLES)]
         return tuple(token for token in stops if token is not None)
 
     def pad_id(self) -> int | None:
@@ -118,7 +127,7 @@ def _byte_level(fields: Fields, vocabulary: _Vocabulary) -> tuple[tokenizers.Tok
             )
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
     backend.pre_tokenizer = pre.build()
-    backend.decoder = decoders.ByteLevel()
+    backend.decoder = byte_level_decoder(vocabulary.added)
     return backend, pre.adds_bos
 
 
@@ -138,7 +147,7 @@ def _sentencepiece(fields: Fields, vocabulary: _Vocabulary) -> tokenizers.Tokeni
         models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
-    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    decoding = [*restore_spaces(vocabulary.added), decoders.ByteFallback(), decoders.Fuse()]
     if fields.get("add_space_prefix", bool, True):
         encoding.insert(0, normalizers.Prepend(SPACE))
         decoding.append(decoders.Strip(" ", 1, 0))
