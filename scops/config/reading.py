@@ -4,7 +4,6 @@ YAML is parsed only as far as its nodes, which keep their line and their spellin
 then says what a value means: `3e-4` is a number, and a folder called `no` or `1.10` stays text.
 """
 
-import codecs
 import contextlib
 import dataclasses
 import difflib
@@ -18,10 +17,10 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from model.config import LORA_TARGETS
 from scops.config.checks import SettingError
-from scops.config.schema import Config
+from scops.config.schema import Config, lora_settings
 from scops.errors import UserError
+from scops.text.encoding import decode
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 8
@@ -63,7 +62,8 @@ def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Conf
 
 def dump_config(config: Config) -> str:
     """YAML with every key, which `load_config` reads back to an equal config."""
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+    settings = dataclasses.asdict(config) | {"lora": lora_settings(config.lora)}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def recipe_names() -> list[str]:
@@ -72,16 +72,16 @@ def recipe_names() -> list[str]:
 
 def _recipe_folder() -> Path:
     package = Path(__file__).parents[1]
-    return installed if (installed := package / "recipes").is_dir() else package.parent / "configs"
+    installed = package / "recipes"
+    return installed if installed.is_dir() else package.parent / "configs"
 
 
 def _find(name_or_path: str | Path) -> Path:
     path = Path(name_or_path).expanduser()
     if path.exists() and not path.is_dir():
         return path
-    if (
-        name := str(name_or_path).lower().removeprefix("configs/").removesuffix(".yaml")
-    ) in recipe_names():
+    name = str(name_or_path).lower().removeprefix("configs/").removesuffix(".yaml")
+    if name in recipe_names():
         return _recipe_folder() / f"{name}.yaml"
     raise UserError(
         f"{name_or_path} is neither a config file nor a recipe ({', '.join(recipe_names())})"
@@ -96,11 +96,8 @@ def _read_text(path: Path) -> str:
         raise UserError(f"{path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise UserError(f"{path}: a config file may hold at most {MAX_BYTES // 1024} KiB")
-    encoding = (
-        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
-    # YAML takes neither tabs nor no-break spaces for spaces, but editors and web pages put them there.
-    text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace")).replace("\xa0", " ")
+    # Editors and web pages put tabs and no-break spaces where YAML takes only spaces.
+    text = re.sub(r"\r\n?", "\n", decode(data, path)).replace("\xa0", " ")
     first_indent = re.search(r"^( {1,8})\w", text, re.MULTILINE)
     return text.expandtabs(len(first_indent[1]) if first_indent else 2)
 
@@ -162,7 +159,7 @@ def _place(mark: Any) -> str:
 
 
 class _Reader:
-    """Builds values from layers of nodes, of which the later win, and notes where each key was last set."""
+    """Builds values from layers of nodes, of which the later win. Notes where each key was set."""
 
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
@@ -209,7 +206,7 @@ class _Reader:
         values = [_respelled(item_kind, item, key) for item in items]
         if item_kind is str and all(isinstance(value, str) for value in values):
             values = re.findall(r"[^,\s]+", ",".join(values))  # Names need no brackets.
-        return LORA_TARGETS if key == "lora.targets" and values == ["all"] else values
+        return values
 
     def _children(self, layers: list[Node], key: str) -> dict[str, list[Node]]:
         children: dict[str, list[Node]] = {}
@@ -229,13 +226,15 @@ class _Reader:
             isinstance(name, ScalarNode) for name, _ in layer.value
         ):
             raise UserError(
-                f"{_place(layer.start_mark)}: {key or 'a config'} must be made of `key: value` lines"
+                f"{_place(layer.start_mark)}: {key or 'a config'} must be made of "
+                "`key: value` lines"
             )
         seen = set()
         for written, node in layer.value:
             dotted = written.value.strip().lower().replace("-", "_")
             name, dot, rest = dotted.partition(".")
-            self.places[full := f"{key}.{name}" if key else name] = _place(written.start_mark)
+            full = f"{key}.{name}" if key else name
+            self.places[full] = _place(written.start_mark)
             if dotted in seen:
                 raise SettingError(full, "is set twice")
             seen.add(dotted)
@@ -248,8 +247,6 @@ def _respelled(kind: Any, node: Node, key: str) -> Any:
         return [] if isinstance(node, SequenceNode) else {}
     if node.tag == _NULL:
         return None
-    if "\ufffd" in node.value:  # In a comment, another encoding does no harm.
-        raise SettingError(key, "is not UTF-8 text; save the file as UTF-8")
     if key in _VERBATIM:
         return node.value
     text = node.value.strip().lower()

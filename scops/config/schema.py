@@ -4,7 +4,7 @@ import dataclasses
 import typing
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from pydantic.dataclasses import dataclass
 
 from model import LoraConfig, ModelConfig, RopeScaling
@@ -194,12 +194,17 @@ class MeshConfig(Section):
                 raise SettingError(f"mesh.{name}", f"must be -1 or more than 0, not {size}")
 
 
+def lora_settings(lora: Any) -> Any:
+    """A `LoraConfig` as plain values, in which its default targets still mean all."""
+    return vars(lora) | {"targets": lora.target_names} if isinstance(lora, LoraConfig) else lora
+
+
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class Config(Section):
     out: PathText = "runs/run"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     model: ModelSection
-    lora: LoraConfig | None = None
+    lora: Annotated[LoraConfig | None, BeforeValidator(lora_settings)] = None
     data: DataConfig
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
