@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from model import LoraConfig, ModelConfig, RopeScaling
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from model import LoraConfig, ModelConfig
 from scops.errors import UserError
 from scops.store.checkpoints import Checkpoint, CheckpointStore
 from scops.store.checksums import find_damage
+from scops.store.schema import FORMAT_KEY, FORMAT_VERSION, checked, migrated
 from scops.text import Tokenizer
-
-FORMAT_KEY = "scops_run_format"
-FORMAT_VERSION = 1
 
 RECORD = "run.json"
 CONFIG = "config.yaml"
@@ -81,32 +81,43 @@ class RunRecord:
     optimizer: str = "adamw"
     loss: str = "cross-entropy"
     tokenizer_checksums: dict[str, str] = dataclasses.field(default_factory=dict)
+    started_in_format: int = FORMAT_VERSION  # It goes on reading the rows that it could read then.
+    format: int = FORMAT_VERSION  # of the file that it was read from
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
 
     def to_json(self) -> str:
-        return json.dumps({FORMAT_KEY: FORMAT_VERSION} | dataclasses.asdict(self), indent=2) + "\n"
+        fields = dataclasses.asdict(self)
+        del fields["format"]
+        if self.lora:
+            fields["lora"]["targets"] = self.lora.target_names
+        return json.dumps({FORMAT_KEY: FORMAT_VERSION} | checked(fields), indent=2) + "\n"
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord":
         path = folder / RECORD
         try:
-            fields = json.loads(path.read_bytes(), object_hook=_with_tuples)
-            if (version := fields.pop(FORMAT_KEY)) != FORMAT_VERSION:
+            fields = json.loads(path.read_bytes())
+            version = fields.pop(FORMAT_KEY)
+            if version not in (1, FORMAT_VERSION):
                 raise UserError(
-                    f"{folder} is a run of format {version}, but this Scops reads format {FORMAT_VERSION}"
+                    f"{folder} is a run of format {version}, but this Scops reads only up to "
+                    f"format {FORMAT_VERSION}"
                 )
-            model, lora, base = fields.pop("model"), fields.pop("lora"), fields.pop("base")
-            model["rope_scaling"] = model["rope_scaling"] and RopeScaling(**model["rope_scaling"])
-            return cls(
-                ModelConfig(**model), lora and LoraConfig(**lora), base and Base(**base), **fields
-            )
+            fields = checked(migrated(fields) if version == 1 else fields)
+            return TypeAdapter(cls).validate_python(fields | {"format": version})
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            field = ".".join(map(str, error["loc"]))
+            raise UserError(f"{path} is damaged: {field}: {error['msg']}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
 
 def is_run(folder: Path) -> bool:
-    if not (path := folder / RECORD).is_file():
+    if not (folder / RECORD).is_file():
         return False
-    with path.open("rb") as file:
+    with (folder / RECORD).open("rb") as file:
         return FORMAT_KEY.encode() in file.read(4096)
 
 
@@ -132,9 +143,7 @@ def _checkpoint_in(path: Path, fingerprint: str) -> Checkpoint | None:
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
         for text in file:
-            with contextlib.suppress(
-                ValueError
-            ):  # The last line may be half written, or torn by a kill.
+            with contextlib.suppress(ValueError):  # The last line may be half written.
                 if isinstance(line := json.loads(text), dict) and "step" in line:
                     yield line
 
@@ -143,9 +152,3 @@ def run_tokenizer(folder: Path) -> Tokenizer:
     if damage := find_damage(folder / TOKENIZER, RunRecord.read(folder).tokenizer_checksums):
         raise UserError(f"{folder / TOKENIZER} is damaged: {damage}")
     return Tokenizer.load(folder / TOKENIZER)
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
-    }

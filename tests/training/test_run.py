@@ -184,7 +184,9 @@ def test_inference_falls_back_from_a_damaged_checkpoint(run, caplog):
     ("name", "change", "message"),
     [
         ("run.json", lambda text: text[:200], "run.json is damaged"),
-        ("run.json", lambda text: text.replace('format": 1', 'format": 2'), "of format 2"),
+        ("run.json", lambda text: text.replace('format": 2', 'format": 3'), "of format 3"),
+        ("run.json", lambda text: text.replace('"mixers"', '"mixer"'), "model.mixers: Field req"),
+        ("run.json", lambda text: text.replace('"width"', '"gate": 1, "width"'), "model.gate: Un"),
         (
             "tokenizer/tokenizer.json",
             lambda text: text.replace('"a"', '"c"', 1),

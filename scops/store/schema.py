@@ -1,0 +1,88 @@
+"""The stored form of `run.json`, and the migration of each older format to the next.
+
+These classes are the format, and change only with its version. They are apart from the model's own
+configs, so that a field renamed there, or a default changed, cannot alter what a stored run means.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_KEY = "scops_run_format"
+FORMAT_VERSION = 2
+
+
+class _Stored(BaseModel):
+    # A field that a researcher adds to a config is stored under its own name, never dropped.
+    model_config = ConfigDict(extra="allow")
+
+
+class StoredRopeScaling(_Stored):
+    type: str
+    factor: float
+    original_length: int
+    low_freq_factor: float
+    high_freq_factor: float
+    beta_fast: float
+    beta_slow: float
+    attention_factor: float | None
+    divisors: list[float]
+
+
+class StoredDeltaRule(_Stored):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+
+class StoredShape(_Stored):
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn_width: int
+    max_length: int
+    architecture: str
+    tied_embeddings: bool
+    norm_eps: float
+    rope_theta: float
+    rope_scaling: StoredRopeScaling | None
+    rope_dim: int | None
+    mixers: list[str]
+    sliding_window: int | None
+    delta_rule: StoredDeltaRule | None
+
+
+class StoredLora(_Stored):
+    rank: int
+    alpha: float
+    targets: list[str]
+    modules_to_save: list[str]
+    tokens: list[int]
+
+
+class _StoredRun(_Stored):
+    """The record's other fields are the store's own, and `RunRecord` is their schema."""
+
+    model: StoredShape
+    lora: StoredLora | None
+
+
+def checked(fields: dict[str, Any]) -> dict[str, Any]:
+    """A record's fields as plain values. Raises pydantic's error unless they are of this format."""
+    return _StoredRun.model_validate(fields).model_dump()
+
+
+def migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a record of format 1, as format 2 has them."""
+    model = {"rope_dim": None, "mixers": [], "sliding_window": None, "delta_rule": None}
+    lora = {"modules_to_save": [], "tokens": []}
+    return fields | {
+        "model": fields["model"] | model,
+        "lora": fields["lora"] and fields["lora"] | lora,
+        "started_in_format": 1,
+    }
