@@ -20,6 +20,8 @@ from scops.errors import UserError
 # Revalidation reaches into the model's own plain dataclasses, such as a `RopeScaling`.
 RULES = ConfigDict(extra="forbid", allow_inf_nan=False, revalidate_instances="always")
 
+MAX_COUNT = 10**9  # The optimizer counts its steps in 32 bits.
+
 # By the start of the type of pydantic's error, filled in from its context.
 _WANTED = {
     "int": "a whole number",
@@ -92,7 +94,7 @@ def _as_text(value: Any) -> Any:
 
 PathText = Annotated[str, BeforeValidator(_as_text)]
 PathTexts = Annotated[str | list[PathText], BeforeValidator(_as_text)]
-Count = Annotated[int, Field(gt=0)]
-CountOrZero = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
+CountOrZero = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Positive = Annotated[float, Field(gt=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]

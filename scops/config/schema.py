@@ -26,6 +26,13 @@ from scops.config.checks import (
 DTYPES = ("auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "fp32", "fp16")
 SHAPE_KEYS = typing.get_type_hints(ModelConfig)
 
+# Far past any real run. A slip past them would abort a library or fill the host's memory.
+MAX_VOCABULARY = 2**22
+MAX_LAYERS = 2**10
+MAX_WIDTH = 2**20
+MAX_TOKENS_IN_A_STEP = 2**27
+Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
+
 
 def _with_every_shape_key[Kind: type](section: Kind) -> Kind:
     """Each field of `ModelConfig` is a key, whether or not the section lists it."""
@@ -49,13 +56,13 @@ class ModelSection(Section):
     tokenizer: PathText | None = None
 
     architecture: str | None = None
-    vocab_size: Count | None = None
-    width: Count | None = None
-    layers: Count | None = None
-    heads: Count | None = None
-    kv_heads: Count | None = None
-    head_dim: Count | None = None
-    ffn_width: Count | None = None
+    vocab_size: Annotated[int, Field(gt=0, le=MAX_VOCABULARY)] | None = None
+    width: Width | None = None
+    layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)] | None = None
+    heads: Width | None = None
+    kv_heads: Width | None = None
+    head_dim: Width | None = None
+    ffn_width: Width | None = None
     max_length: Count | None = None
     tied_embeddings: bool | None = None
     norm_eps: float | None = None
@@ -214,6 +221,12 @@ class Config(Section):
     def __post_init__(self) -> None:
         if not self.out:
             raise SettingError("out", "must be a folder")
+        if self.train.batch_size * self.data.seq_len > MAX_TOKENS_IN_A_STEP:
+            raise SettingError(
+                "train.batch_size",
+                f"({self.train.batch_size:,}) times data.seq_len ({self.data.seq_len:,}) must be "
+                f"at most {MAX_TOKENS_IN_A_STEP:,} tokens",
+            )
         if self.lora is not None and self.model.source is None:
             raise SettingError("lora", "needs a model.source to adapt")
         if self.model.quantize is not None and self.lora is None and self.model.adapter is None:

@@ -3,15 +3,18 @@ import re
 import typing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from model import LoraConfig, RopeScaling
+from model.config import DeltaRuleConfig
 from scops.config import (
     Config,
     DataConfig,
     ModelSection,
+    OptimizerConfig,
     TrainConfig,
     dump_config,
     load_config,
@@ -157,6 +160,17 @@ def test_overrides(load):
             "train.sample_prompts=[Why?]",
             "in train.sample_prompts. Text with punctuation needs quotes",
         ),
+        ("model.vocab_size=1e9", "model.vocab_size must be at most 4,194,304, not 1000000000"),
+        ("model.layers=1e6", "model.layers must be at most 1,024"),
+        ("model.width=1e9", "model.width must be at most 1,048,576"),
+        ("train.steps=3e9", "train.steps must be at most 1,000,000,000"),
+        ("train.steps=1e300", "train.steps must be"),
+        ("train.batch_size=999999999", "the command line: .* at most 134,217,728 tokens"),
+        ("data.seq_len=1e9", "the command line: .* at most 134,217,728 tokens"),
+        ("data.train=[[a]]", "data.train must be text, not a list"),
+        ("model.mixers=attention,mamba", "the mixer 'mamba' is not supported"),
+        ("model.delta_rule.key_heads=2", "model.delta_rule.value_heads is required"),
+        ("model.rope_scaling={type: yarn, original_length: 32.000}", "must be a whole number"),
         ("model.architecture=gpt2", "'gpt2' is not supported"),
     ],
 )
@@ -224,6 +238,54 @@ def test_a_config_made_in_python_is_checked_too():
         Config(
             model=ModelSection(source="m"), data=DataConfig("d"), train=TrainConfig(remat="some")
         )
+
+
+def test_a_new_model_takes_its_mixers(load):
+    config = load_config(
+        "tiny",
+        [
+            "model={mixers: 'Window, delta_rule', sliding_window: 1e2, rope_dim: 8}",
+            "model.delta_rule={key_heads: 1, value_heads: 2}",
+        ],
+    )
+    shape = load(dump_config(config)).model.new_model(vocab_size=5, max_length=77)
+    assert (shape.mixer(0).window, shape.mixer(1), shape.rope_dim) == (
+        100,
+        DeltaRuleConfig(1, 2),
+        8,
+    )
+
+
+def test_all_targets_stay_apart_from_llamas_seven_names(load):
+    seven = f"lora.targets=[{', '.join(LoraConfig().targets)}]"
+    for overrides, is_all in (
+        (["lora.targets=ALL"], True),
+        (["lora=null", "lora={}"], True),
+        ([seven], False),
+    ):
+        config = dataclasses.replace(load(CLEAN, *overrides), seed=1)
+        assert load(dump_config(config)).lora.adapts("in_proj_qkv") == is_all
+
+
+def test_paths_and_numpy_numbers_from_python_become_plain_values(load):
+    config = Config(
+        out=Path("runs/a"),
+        seed=np.uint32(3),
+        model=ModelSection(Path("base"), chat_template=Path("chat.jinja")),
+        lora=LoraConfig(np.int64(4), np.float32(8)),
+        data=DataConfig((Path("a"), "b"), Path("c"), np.int32(64)),
+        train=TrainConfig(deterministic=np.True_, sample_prompts=[np.str_("Hi")]),
+    )
+    config = dataclasses.replace(config, optimizer=OptimizerConfig(lr=np.logspace(-3, -2, 2)[0]))
+    assert (config.out, config.data.train, config.optimizer.lr) == ("runs/a", ["a", "b"], 1e-3)
+    assert load(dump_config(config)) == config and config.lora == LoraConfig(4, 8.0)
+    with pytest.raises(UserError, match=r"data\.seq_len must be a whole number"):
+        DataConfig("a", None, np.float32(2.5))
+
+
+def test_a_file_name_that_is_not_unicode_survives_saving(load):
+    config = load(CLEAN, "data.train=caf\udce9.txt")
+    assert load(dump_config(config)).data.train == "caf\udce9.txt"
 
 
 def test_the_docs_list_exactly_the_keys():
