@@ -1,7 +1,7 @@
 """A saved run as a model."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from model import LoraConfig
 from scops.errors import UserError
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import place
+from scops.formats.vocabulary import resized
 from scops.store.reading import SavedRun
-from scops.store.record import CONFIG
+from scops.store.record import CONFIG, RunRecord
 
 
 def trained_model(run: SavedRun, dtype: DTypeLike | None, mesh: Mesh | None) -> LoadedModel:
@@ -27,10 +28,11 @@ def adapted_model(run: SavedRun, candidates: Iterable[LoadedModel]) -> LoadedMod
     """A LoRA run's adapter over the first of the candidates that is its base."""
     assert run.record.base is not None
     for base in candidates:
-        if base.fingerprint == run.record.base.fingerprint:
+        if is_base_of(run.record, base):
             return dataclasses.replace(
                 base,
                 config=run.record.model,
+                params=resized(base.params, run.record.model.vocab_size),
                 tokenizer=run.tokenizer(),
                 source=run.source,
                 fingerprint=run.fingerprint,
@@ -45,23 +47,22 @@ def adapted_model(run: SavedRun, candidates: Iterable[LoadedModel]) -> LoadedMod
     )
 
 
+def is_base_of(record: RunRecord, model: LoadedModel) -> bool:
+    """Whether a run started from this very model."""
+    if not (record.base and model.has_fingerprint(record.base.fingerprint)):
+        return False
+    # Format 1's fingerprint left out YaRN's settings, but its config has them.
+    then, now = record.model.rope_scaling, model.config.rope_scaling
+    keys = model.origin.metadata if model.origin else {}
+    if then and now and any(key.endswith(".rope.scaling.yarn_attn_factor") for key in keys):
+        # It also took an amplitude from this key of a GGUF, which llama.cpp ignores.
+        then = dataclasses.replace(then, attention_factor=now.attention_factor)
+    return record.format > 1 or then == now
+
+
 def run_adapter(path: Path) -> tuple[LoraConfig, dict[str, Any]]:
     """A LoRA run's adapter alone, for use over another copy of its base."""
     run = SavedRun.open(path)
     if run.record.lora is None:
         raise UserError(f"{path} trained every weight, so it has no adapter; pass it as the model")
     return run.record.lora, jax.device_put(run.weights["lora"])
-
-
-def load_run(
-    folder: Path,
-    load_model: Callable[..., LoadedModel],
-    *,
-    dtype: DTypeLike | None = None,
-    mesh: Mesh | None = None,
-) -> LoadedModel:
-    run = SavedRun.open(folder)
-    if not (run.record.lora and run.record.base):
-        return trained_model(run, dtype, mesh)
-    options = {"dtype": dtype, "quantize": run.record.base.quantize, "mesh": mesh}
-    return adapted_model(run, (load_model(place, **options) for place in run.base_locations()))

@@ -13,6 +13,7 @@ from typing import Any
 from scops.atomic import PARTIAL, atomically, flush, remove_drafts
 from scops.config import Config, dump_config, load_config
 from scops.errors import UserError
+from scops.formats.fingerprint import fingerprints_match
 from scops.store import record as run
 from scops.store.checkpoints import CheckpointStore
 from scops.store.checksums import checksums
@@ -86,6 +87,9 @@ class RunFolder:
             return
         saved = _identity(run.RunRecord.read(self.path), run.run_tokenizer(self.path))
         asked = _identity(job.record, job.tokenizer)
+        key = "model.source's fingerprint"
+        if key in saved and fingerprints_match(asked.get(key, ""), saved[key]):
+            saved[key] = asked[key]
         if changed := [name for name in saved | asked if saved.get(name) != asked.get(name)]:
             lines = "".join(
                 f"\n  {name}: was {saved.get(name)}, is now {asked.get(name)}" for name in changed
