@@ -1,7 +1,7 @@
 """Train a tokenizer for a model that starts from nothing."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -10,10 +10,12 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from scops.config import DataConfig
 from scops.data.cache import cache_root, cached_from
 from scops.data.reader import Item, read
-from scops.data.shapes import Conversation, RowShapes
+from scops.data.shapes import RowShapes
 from scops.data.sources import find_files
 from scops.errors import UserError
 from scops.text import Tokenizer
+from scops.text.conversation import Conversation
+from scops.text.remarks import Remarks
 from scops.text.template import CHATML, CHATML_END
 
 log = logging.getLogger(__name__)
@@ -21,17 +23,22 @@ log = logging.getLogger(__name__)
 END_OF_TEXT = "<|endoftext|>"
 SPECIAL_TOKENS = [END_OF_TEXT, "<|im_start|>", CHATML_END]
 SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS)
+LARGEST_VOCABULARY = 1 << 21  # The trainer allocates for all of it at once.
 SAMPLE_CHARACTERS = 64 << 20  # The trainer's memory grows with the distinct words that it sees.
 
 
-def train_tokenizer(config: DataConfig, vocab_size: int) -> Tokenizer:
+def train_tokenizer(
+    config: DataConfig, vocab_size: int, *, exclude: Sequence[Path] = ()
+) -> Tokenizer:
     """A byte-level BPE of `data.train`, with ChatML. A small corpus may not fill the vocabulary."""
-    if vocab_size < SMALLEST_VOCABULARY:
+    if not SMALLEST_VOCABULARY <= vocab_size <= LARGEST_VOCABULARY:
         raise UserError(
-            f"model.vocab_size must be at least {SMALLEST_VOCABULARY}, for the bytes and special tokens."
+            f"model.vocab_size must be at least {SMALLEST_VOCABULARY}, for the bytes and special "
+            f"tokens, and at most {LARGEST_VOCABULARY:,}."
         )
-    root, shapes = cache_root(config.cache), RowShapes(config.fields)
-    files = find_files(config.train, root)
+    root = cache_root(config.cache)
+    shapes = RowShapes(config.fields, Remarks(lenient=True))  # `open_dataset` judges the rows.
+    files = find_files(config.train, root, config.encoding, exclude)
 
     def build(folder: Path) -> None:
         sample = _even_sample(_texts(read(files, shapes, "Reading")))

@@ -1,4 +1,4 @@
-"""Data that needs no download: text that comes with Python, and a small model-written instruction set."""
+"""Data that needs no download: Python's own text, and a few model-written instructions."""
 
 import ast
 import json
@@ -25,13 +25,13 @@ SHORTEST_DOCSTRING = 80  # characters; shorter ones are labels rather than prose
 
 
 def locate(name: str, cache: Path) -> Path:
-    """The file behind a built-in name. Python's own text is gathered into the cache once for each interpreter."""
+    """The file behind a name. Python's text is gathered into the cache once an interpreter."""
     corpora = {"builtin:python-docs": _docstrings, "builtin:python": _source}
     if name == "builtin:instructions":
         return Path(__file__).with_name("instructions.jsonl")
     if name not in corpora:
         raise UserError(
-            f"There is no {name}. The built-in data sets are {', '.join(corpora)} and builtin:instructions."
+            f"There is no {name}. There are {', '.join(corpora)} and builtin:instructions."
         )
     from pydoc_data.topics import topics
 

@@ -1,27 +1,32 @@
 """Conversations as text with target spans, through any chat template.
 
-A reply is trained in the very context in which it would be generated: the template's generation prompt for the
-messages before it. Turns share one example for as long as each prompt continues the text so far. Where a template
-rewrites earlier turns (Qwen3 drops their reasoning, Mistral moves the system prompt), a new example starts.
+A reply is trained in the very context in which it would be generated: the prompt for the messages
+before it. Turns share one example for as long as each prompt continues the text so far. Where a
+template rewrites earlier turns (Qwen3 drops their reasoning), a new example starts.
 """
 
-import logging
+import dataclasses
 from datetime import datetime
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from scops.data.shapes import Conversation, Message
 from scops.errors import UserError
 from scops.text import Tokenizer
+from scops.text.chat_format import (
+    ANSWER,
+    END_OF_THOUGHT,
+    START_OF_THOUGHT,
+    ChatFormat,
+    is_thinking,
+    left_out,
+)
+from scops.text.conversation import Conversation, Message
+from scops.text.remarks import Remarks
 
-log = logging.getLogger(__name__)
-
-# Stand-ins that show what a template writes around a message.
-QUESTION, ANSWER = "ScopsProbeQuestion", "ScopsProbeAnswer"
-ASKED: Message = {"role": "user", "content": QUESTION}
-START_OF_THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
-# For templates that write the date, so that the same data gives the same tokens on any day. It is Llama 3's default.
+# For templates that write the date, so that data gives the same tokens on any day. Llama 3's own.
 TODAY = datetime(2024, 7, 26)
+FEW_REPLIES = 16  # Rendering a prompt for each reply is quadratic, so more take short cuts.
+CHARACTERS_A_TOKEN = 16  # Few texts have more, so a shorter text is not worth cutting.
+SPARE_TOKENS = 64  # The last tokens before a cut may differ from those of the whole text.
 
 
 class Transcript(NamedTuple):
@@ -30,115 +35,195 @@ class Transcript(NamedTuple):
 
 
 class Transcriber:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._render = partial(tokenizer.render_chat, now=TODAY)
-        self._stops = [
-            stop for stop in map(tokenizer.backend.id_to_token, tokenizer.stop_ids) if stop
-        ]
-        self._cue = self._after_question([ASKED], add_generation_prompt=True)
-        answered = self._after_question([ASKED, {"role": "assistant", "content": ANSWER}])
-        self._opening, found, self._closing = answered.partition(ANSWER)
-        if not found:
-            raise UserError(
-                "The chat template leaves out the assistant's text, so there is nothing to train on."
-            )
-        self._end_of_turn = (
-            self._through_stop_token(self._closing) or self._stand_in_for_stop_token()
-        )
-        if (
-            tokenizer.encode(ANSWER + self._end_of_turn, add_special_tokens=False)[-1]
-            not in tokenizer.stop_ids
-        ):
-            problem = (
-                f"The tokenizer does not read {self._end_of_turn!r} after a reply as its stop token"
-            )
-            raise UserError(f"{problem}, so a model tuned with it could never stop.")
+    """Of each example, at least the first `limit` tokens are written."""
+
+    def __init__(self, tokenizer: Tokenizer, limit: int, remarks: Remarks) -> None:
+        self._tokenizer = tokenizer
+        self._limit = limit + SPARE_TOKENS
+        self._remarks = remarks
+        self._stops = [s for s in map(tokenizer.backend.id_to_token, tokenizer.stop_ids) if s]
+        self._ends_of_turn: dict[str, str] = {}
+        self.shared_kwargs: dict[str, Any] | None = None  # those of every reply so far
 
     def __call__(self, conversation: Conversation) -> list[Transcript]:
+        if not conversation.replies:
+            self._tokenizer.chat_format().check_roles(conversation.messages)
+            return []
+        messages = [self._clipped(message) for message in conversation.messages]
+        conversation = dataclasses.replace(conversation, messages=messages)
+        is_long = len(conversation.replies) > FEW_REPLIES
+        transcripts = (is_long and self._transcribe(conversation, by_appending=True)) or (
+            self._transcribe(conversation, by_appending=False)
+        )
+        return [Transcript(self._start_of(text), targets) for text, targets in transcripts]
+
+    def _transcribe(self, conversation: Conversation, *, by_appending: bool) -> list[Transcript]:
+        """`by_appending` guesses each prompt from the last, and gives nothing if that was wrong."""
+        messages, tools, replies = conversation.messages, conversation.tools, conversation.replies
+        gauge = _Gauge(self._tokenizer, self._limit, is_on=len(replies) > FEW_REPLIES)
         transcripts: list[Transcript] = []
-        for index in conversation.replies:
-            prompt = self._render(conversation.messages[:index], add_generation_prompt=True)
-            filler, reply = self._reply(conversation.messages[index])
-            earlier = (
-                transcripts.pop().targets
-                if transcripts and prompt.startswith(transcripts[-1].text)
-                else []
-            )
-            text = prompt + filler + reply
-            transcripts.append(Transcript(text, [*earlier, (len(text) - len(reply), len(text))]))
+        last, reply, is_full, is_over = 0, "", False, False
+        for index in replies:
+            # A prompt that is too long can shrink at the next question, which ends the reasoning.
+            follows_question = messages[index - 1]["role"] == "user"
+            if is_over or (is_full and not follows_question):
+                if len(transcripts[-1].targets) <= 1:
+                    transcripts.append(Transcript("", []))  # counted as dropped
+                continue
+            chat = self._format_for(conversation, messages[index])
+            if by_appending and transcripts:
+                turns = chat.turn(messages[last:index], after_tool=False, cue=True)
+                prompt = transcripts[-1].text + turns.partition(reply)[2]
+            else:
+                prompt = chat.prompt(messages[:index], tools)
+            reply = self._reply(chat, messages[index], messages[index - 1]["role"] == "tool")
+            continues = transcripts and prompt.startswith(transcripts[-1].text)
+            earlier = transcripts.pop().targets if continues else []
+            span = len(prompt), len(prompt) + len(reply)
+            transcripts.append(Transcript(prompt + reply, [*earlier, span]))
+            last = index
+            is_full = gauge.is_full(prompt)
+            is_over = is_full and follows_question
+            self._remarks.corrected |= is_full
+
+        if by_appending and prompt != chat.prompt(messages[:last], tools):
+            return []
+        chat.check(conversation, last, self._remarks)
         return transcripts
 
-    def _reply(self, message: Message) -> tuple[str, str]:
-        """What the template puts in of its own accord (an empty think block), and what the assistant says."""
+    def _format_for(self, conversation: Conversation, reply: Message) -> ChatFormat:
+        """Unless the row decides, thinking is on for a reply that has reasoning, and else off."""
+
+        def under(kwargs: dict[str, Any]) -> ChatFormat:
+            has_tools = bool(conversation.tools)
+            return self._tokenizer.chat_format(kwargs, has_tools=has_tools, now=TODAY)
+
+        kwargs = {**self._tokenizer.template_defaults, **conversation.template_kwargs}
+        is_open = "enable_thinking" not in conversation.template_kwargs
+        if is_open and (usual := under(kwargs)).can_think:
+            thinks = "reasoning_content" in reply or END_OF_THOUGHT in reply["content"]
+            kwargs["enable_thinking"] = thinks
+            self._remarks.corrected |= under(kwargs).preamble != usual.preamble
+        shared = kwargs if self.shared_kwargs is None else self.shared_kwargs
+        self.shared_kwargs = {key: shared[key] for key in shared if kwargs.get(key) == shared[key]}
+        return under(kwargs)
+
+    def _reply(self, chat: ChatFormat, message: Message, after_tool: bool) -> str:
+        """What the model must write after its prompt, through the token that stops it."""
+        cue, addition, opening, closing = chat.layout(after_tool)
+        if closing is None:
+            raise UserError("the chat template leaves out the assistant's text.")
+        turn = chat.turn([message], after_tool)
+        self._require_all_of(message, turn, chat, after_tool)
         content = message["content"]
-        turn = self._after_question([ASKED, message])
-        # DeepSeek-R1's finished turns are not what it generates: they lack the think block, which its prompt opens.
-        as_written = not self._opening.startswith(self._cue) or (
-            END_OF_THOUGHT in content and END_OF_THOUGHT not in turn
-        )
-        for key in message.keys() & {"reasoning_content", "tool_calls"}:
-            without = {name: value for name, value in message.items() if name != key}
-            if as_written or turn == self._after_question([ASKED, without]):
-                raise UserError(
-                    f"this chat template would leave out `{key}`. Move it into `content`, or remove it."
-                )
-        if as_written:
-            filler, said = self._after_cue(content)
-            return filler, said + self._end_of_turn
-        if not turn.startswith(self._cue):
-            raise self._out_of_reach()
+        end_of_turn = self._end_of_turn(closing)
+        # DeepSeek-R1's finished turns are not what it generates: they lack the think block.
+        drops_thought = END_OF_THOUGHT in content and END_OF_THOUGHT not in turn
+        if drops_thought or not opening.startswith(cue):
+            has_calls = "tool_calls" in message and turn.startswith(opening)
+            said = self._through_stop_token(turn.removeprefix(opening)) if has_calls else ""
+            said = (said or content + end_of_turn).removeprefix(cue.removeprefix(opening))
+            return _after_think_tag(cue + addition, said)
+        if not turn.startswith(cue):
+            raise _out_of_reach(cue)
 
-        turn = turn.removeprefix(self._cue)
-        if turn.endswith(self._closing):
-            turn = turn.removesuffix(self._closing) + self._end_of_turn
-        elif not (
-            turn := self._through_stop_token(turn)
-        ):  # A tool call may end with a stop token of its own.
+        turn = turn.removeprefix(cue)
+        if END_OF_THOUGHT in addition and END_OF_THOUGHT in turn and not turn.startswith(addition):
+            raise _out_of_reach(cue + addition)
+        unasked = opening.removeprefix(cue).removeprefix(addition)
+        self._remarks.corrected |= bool(unasked.strip()) and END_OF_THOUGHT not in unasked
+        turn = turn.removeprefix(addition)
+        if turn.endswith(closing):
+            return turn.removesuffix(closing) + end_of_turn
+        if not (turn := self._through_stop_token(turn)):  # A call may have a stop token of its own.
             raise UserError("the chat template ends this reply with no stop token.")
-        filler = self._opening.removeprefix(self._cue)
-        if filler.strip() and turn.startswith(filler) and not content.startswith(filler.strip()):
-            return filler, turn.removeprefix(filler)
-        return "", turn
+        return turn
 
-    def _after_cue(self, content: str) -> tuple[str, str]:
-        """A reply as it was written, fitted to the think block that the prompt may have opened or closed."""
-        said = content.removeprefix(self._cue.removeprefix(self._opening))
-        if START_OF_THOUGHT not in self._cue:
-            return "", said
-        opens_thought = said.lstrip().startswith(START_OF_THOUGHT)
-        if END_OF_THOUGHT in self._cue:
-            if opens_thought:
-                raise self._out_of_reach()
-            return "", said
-        if opens_thought:
-            return "", said.partition(START_OF_THOUGHT)[2].lstrip()
-        # Left open, the block would make reasoning of the answer.
-        return "" if END_OF_THOUGHT in said else f"\n{END_OF_THOUGHT}\n\n", said
+    def _require_all_of(
+        self, message: Message, turn: str, chat: ChatFormat, after_tool: bool
+    ) -> None:
+        trials = {
+            f"`{key}`": {name: value for name, value in message.items() if name != key}
+            for key in ("reasoning_content", "tool_calls")
+            if key in message
+        }
+        if "tool_calls" in message and message["content"].strip():
+            trials["the `content` beside `tool_calls`"] = message | {"content": ""}
+        for what, without in trials.items():
+            if chat.turn([without], after_tool) == turn:
+                self._remarks.refuse(left_out(what))
 
-    def _out_of_reach(self) -> UserError:
-        return UserError(
-            f"the reply could never be generated, since the chat template's prompt ends {self._cue!r}."
-        )
-
-    def _after_question(
-        self, messages: list[Message], *, add_generation_prompt: bool = False
-    ) -> str:
-        text = self._render(messages, add_generation_prompt=add_generation_prompt)
-        return text.partition(QUESTION)[2]
+    def _end_of_turn(self, closing: str) -> str:
+        if closing in self._ends_of_turn:
+            return self._ends_of_turn[closing]
+        never_stops = "so a model tuned with it could never stop."
+        if not self._stops:
+            raise UserError(f"The tokenizer has no end-of-text token, {never_stops}")
+        if not (end := self._through_stop_token(closing)):
+            end = self._stops[0]
+            self._remarks.warn(
+                f"the chat template ends a reply with no stop token: replies end with {end}."
+            )
+        last = self._tokenizer.encode(ANSWER + end, add_special_tokens=False)[-1]
+        if last not in self._tokenizer.stop_ids:
+            raise UserError(f"The tokenizer does not read {end!r} as a stop token, {never_stops}")
+        self._ends_of_turn[closing] = end
+        return end
 
     def _through_stop_token(self, text: str) -> str:
-        return text[
-            : min((text.index(stop) + len(stop) for stop in self._stops if stop in text), default=0)
-        ]
+        ends = (text.index(stop) + len(stop) for stop in self._stops if stop in text)
+        return text[: min(ends, default=0)]
 
-    def _stand_in_for_stop_token(self) -> str:
-        if not self._stops:
-            raise UserError(
-                "The tokenizer has no end-of-text token, so a model tuned with it could never stop."
-            )
-        stop = self._stops[0]
-        log.warning(
-            "The chat template ends a reply with no stop token: replies are trained to end with %s.",
-            stop,
-        )
-        return stop
+    def _clipped(self, message: Message) -> Message:
+        """Less what no example could reach. A template may drop a thought and keep the rest."""
+        for key in "content", "reasoning_content":
+            if len(message.get(key, "")) > CHARACTERS_A_TOKEN * self._limit:
+                parts = message[key].rpartition(END_OF_THOUGHT)
+                message = message | {key: "".join(map(self._start_of, parts))}
+        return message
+
+    def _start_of(self, text: str) -> str:
+        """Enough of it to pass the limit. The tokenizer needs 200 bytes for each character."""
+        size = CHARACTERS_A_TOKEN * self._limit
+        while size < len(text):
+            if len(self._tokenizer.encode(text[:size])) > self._limit:
+                self._remarks.corrected = True
+                return text[:size]
+            size *= 2
+        return text
+
+
+@dataclasses.dataclass
+class _Gauge:
+    """Tells when growing prompts pass a number of tokens, while tokenizing few of them."""
+
+    tokenizer: Tokenizer
+    limit: int
+    is_on: bool
+    characters: int = 0  # at which the next count is due
+
+    def is_full(self, prompt: str) -> bool:
+        if not self.is_on or len(prompt) <= self.characters:
+            return False
+        tokens = len(self.tokenizer.encode(prompt))
+        self.characters = int(1.02 * len(prompt) * self.limit / max(tokens, 1))
+        return tokens > self.limit
+
+
+def _after_think_tag(prompt_end: str, said: str) -> str:
+    """A reply as it was written, fitted to the think block that the prompt opens or closes."""
+    opens_thought = said.lstrip().startswith(START_OF_THOUGHT)
+    if not is_thinking(prompt_end):
+        if opens_thought and END_OF_THOUGHT in prompt_end:
+            raise _out_of_reach(prompt_end)
+        return said
+    if opens_thought:
+        return said.partition(START_OF_THOUGHT)[2].lstrip()
+    # Left open, the block would make reasoning of the answer.
+    return said if END_OF_THOUGHT in said else f"\n{END_OF_THOUGHT}\n\n{said}"
+
+
+def _out_of_reach(prompt_end: str) -> UserError:
+    return UserError(
+        f"the reply could never be generated, since the chat template's prompt ends {prompt_end!r}."
+    )

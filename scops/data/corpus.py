@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -19,29 +18,50 @@ from scops.data.cache import cached_from
 from scops.data.chat import Transcriber
 from scops.data.files import DataFile
 from scops.data.reader import BREAKS, Item, Piece, read
-from scops.data.shapes import Conversation, RowShapes
+from scops.data.shapes import RowShapes
 from scops.errors import UserError
 from scops.text import Tokenizer
+from scops.text.conversation import Conversation, read_conversation
 from scops.text.encoding import name_unless_unicode
-
-log = logging.getLogger(__name__)
+from scops.text.remarks import Remarks
 
 GROUP_CHARACTERS = 1 << 20  # handed to the tokenizer at once, which spreads them over every core
 GROUPS_IN_FLIGHT = 3  # so that it has work while Python reads the next group and stores the last
+FEWEST_TOKENS_KEPT = 2048  # of a long conversation, so that shorter lengths share a cache entry
 
 EXAMPLE = np.dtype([("length", "<i8"), ("targets", "<i8"), ("row", "<i8")])
+PIECE = np.dtype([("length", "<i8"), ("first", "?"), ("added_eos", "?")])
 Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How files are read: all that decides their tokens, but for the tokenizer."""
+
+    seq_len: int
+    fields: dict[str, str] = field(default_factory=dict)
+    verbatim: bool = False  # Keep a text file's line ends.
+    lenient: bool = False
+    defaults: dict[str, Any] = field(default_factory=dict)  # for `read_conversation`
+
+    @property
+    def tokens_kept(self) -> int:
+        return max(self.seq_len, FEWEST_TOKENS_KEPT) + 1
+
+
+@dataclass(frozen=True)
 class Corpus:
-    """Documents or conversations, end to end. Text has `tokens` alone."""
+    """Documents or conversations, end to end."""
 
     tokens: np.ndarray
-    is_target: np.ndarray  # a flag a token
-    examples: np.ndarray  # an EXAMPLE each; `row` numbers the conversation that it came from
+    is_target: np.ndarray  # of conversations, a flag a token
+    examples: np.ndarray  # of conversations; `row` numbers the one that an example came from
+    pieces: np.ndarray  # of documents
+    hashes: np.ndarray  # of each example or piece
     conversations: int  # 0 for text
-    digest: str  # of the arrays, so the same for files that differ only in how they were saved
+    digest: str  # of the tokens and targets, so the same however the files were saved
+    template_kwargs: dict[str, Any]  # those that all replies were rendered under
+    corrected: bool
 
 
 class Rendered(NamedTuple):
@@ -51,31 +71,50 @@ class Rendered(NamedTuple):
 
 
 def prepare(
-    files: Sequence[DataFile],
-    shapes: RowShapes,
-    tokenizer: Tokenizer,
-    root: Path,
-    *,
-    verbatim: bool = False,
+    files: Sequence[DataFile], reading: Reading, tokenizer: Tokenizer, root: Path
 ) -> Corpus:
-    def build(folder: Path) -> None:
-        with closing(
-            read(files, shapes, "Tokenizing", verbatim=verbatim)
-        ) as items:  # An error ends the bar too.
-            _write(folder, items, tokenizer)
-
+    """Warnings about the data are shown whether or not its tokens are cached."""
+    paths = [str(file.path) for file in files]
+    shapes = RowShapes(reading.fields, Remarks(reading.lenient))
     for file in files:
         name_unless_unicode(file.encoding, file.path)
-    folder = cached_from(
-        files, root, "tokens", [shapes.fields, tokenizer.fingerprint, verbatim], build
-    )
+
+    def build(folder: Path) -> None:
+        summary = _write(folder, chain([first], items), reading, tokenizer, shapes.remarks)
+        (folder / "corpus.json").write_text(json.dumps(summary | {"paths": paths}, default=str))
+
+    # Closing it ends the progress bar, after an error too.
+    with closing(read(files, shapes, "Tokenizing", verbatim=reading.verbatim)) as items:
+        first = next(items)
+        settings = [shapes.fields, reading.verbatim, reading.lenient, tokenizer.fingerprint]
+        if isinstance(first.value, Conversation):
+            defaults = json.dumps(reading.defaults, default=str)
+            settings += [reading.tokens_kept, defaults, tokenizer.chat_settings]
+        folder = cached_from(files, root, "tokens", settings, build)
+    return _load(folder, paths, tokenizer)
+
+
+def _load(folder: Path, paths: list[str], tokenizer: Tokenizer) -> Corpus:
+    summary = json.loads((folder / "corpus.json").read_text())
+    moved = dict(zip(summary.pop("paths"), paths, strict=True))
+    warnings = {}
+    for text, (place, count) in summary.pop("warnings").items():
+        path, _, line = place.rpartition(":")
+        warnings[text] = f"{moved[path]}:{line}", count
+    Remarks(warnings=warnings).show()
+    summary["corrected"] |= bool(warnings)
     arrays = {name: _mapped(folder / name, dtype) for name, dtype in _dtypes(tokenizer).items()}
-    return Corpus(**arrays | json.loads((folder / "corpus.json").read_text()))
+    return Corpus(**arrays, **summary)
 
 
 def _dtypes(tokenizer: Tokenizer) -> dict[str, np.dtype]:
-    tokens = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-    return {"tokens": tokens, "is_target": np.dtype(bool), "examples": EXAMPLE}
+    return {
+        "tokens": np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"),
+        "is_target": np.dtype(bool),
+        "examples": EXAMPLE,
+        "pieces": PIECE,
+        "hashes": np.dtype("<u8"),
+    }
 
 
 def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
@@ -83,21 +122,28 @@ def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-def _write(folder: Path, items: Iterator[Item], tokenizer: Tokenizer) -> None:
+def _write(
+    folder: Path, items: Iterator[Item], reading: Reading, tokenizer: Tokenizer, remarks: Remarks
+) -> dict[str, Any]:
+    """Writes the arrays, and gives the rest of a corpus."""
     first = next(items)
-    stream, conversations = chain([first], items), 0
-
-    def counted() -> Iterator[Item]:
-        nonlocal conversations
-        for item in stream:
-            conversations += 1
-            yield item
-
+    items = chain([first], items)
+    chat = _ChatRenderer(tokenizer, reading, remarks)
     if isinstance(first.value, Conversation):
-        groups = _in_parallel(partial(_encode_chat, tokenizer), _rendered(counted(), tokenizer))
+        groups = _in_parallel(partial(_encode_chat, tokenizer), chat.rendered(items))
     else:
-        groups = _in_parallel(_TextEncoder(tokenizer), (item.value for item in stream))
+        groups = _in_parallel(_TextEncoder(tokenizer, remarks), (item.value for item in items))
+    digest = _write_arrays(folder, groups, tokenizer)
+    return {
+        "digest": digest,
+        "conversations": chat.conversations,
+        "template_kwargs": chat.transcriber.shared_kwargs or {},
+        "warnings": remarks.warnings,
+        "corrected": remarks.corrected,
+    }
 
+
+def _write_arrays(folder: Path, groups: Iterator[Arrays], tokenizer: Tokenizer) -> str:
     dtypes = _dtypes(tokenizer)
     digests = {name: hashlib.sha256() for name in dtypes}
     with ExitStack() as stack:
@@ -107,10 +153,8 @@ def _write(folder: Path, items: Iterator[Item], tokenizer: Tokenizer) -> None:
                 data = array.astype(dtypes[name]).tobytes()
                 outputs[name].write(data)
                 digests[name].update(data)
-    digest = hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()
-    (folder / "corpus.json").write_text(
-        json.dumps({"conversations": conversations, "digest": digest})
-    )
+    joined = b"".join(digests[name].digest() for name in ("tokens", "is_target", "examples"))
+    return hashlib.sha256(joined).hexdigest()
 
 
 def _in_parallel(encode: Callable[[list[Any]], Arrays], units: Iterable[Any]) -> Iterator[Arrays]:
@@ -130,65 +174,95 @@ def _in_parallel(encode: Callable[[list[Any]], Arrays], units: Iterable[Any]) ->
         yield from (future.result() for future in pending)
 
 
-class _TextEncoder:
-    """Each document gets the special tokens that the tokenizer adds by default, and ends with one EOS."""
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
+    return np.frombuffer(b"".join(digests), "<u8")
 
-    # SentencePiece puts a space before a text. A piece from the middle of a document is encoded behind this word,
-    # which takes that space and is then dropped.
+
+class _TextEncoder:
+    """Each document gets the tokenizer's own special tokens and one EOS, unless it spells them."""
+
+    # SentencePiece puts a space before a text. A piece from the middle of a document is encoded
+    # behind this word, which takes that space and is then dropped.
     LEAD = "a"
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, remarks: Remarks) -> None:
         self._backend = tokenizer.backend
+        self._remarks = remarks
         self._lead_tokens = len(tokenizer.encode(self.LEAD, add_special_tokens=False))
-        self._before, after = default_special_tokens(tokenizer)
-        self._after = after or ([] if tokenizer.eos_id is None else [tokenizer.eos_id])
+        encoding = tokenizer.backend.encode(self.LEAD)
+        own = np.flatnonzero(np.equal(encoding.special_tokens_mask, 0))
+        self._before = encoding.ids[: own[0]]
+        self._after = encoding.ids[own[-1] + 1 :]
+        self._adds_eos = not self._after and tokenizer.eos_id is not None
+        self._after += [tokenizer.eos_id] * self._adds_eos
+        self._ending = tokenizer.decode(self._after)
 
     def __call__(self, pieces: list[Piece]) -> Arrays:
         leads = [not piece.first and piece.text[:1] in BREAKS for piece in pieces]
         texts = [self.LEAD * lead + piece.text for piece, lead in zip(pieces, leads, strict=True)]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         ids: list[int] = []
+        records = []
         for piece, lead, encoding in zip(pieces, leads, encodings, strict=True):
-            ids += self._before * piece.first
-            ids += encoding.ids[self._lead_tokens * lead :]
-            ids += self._after * piece.last
-        return {"tokens": np.array(ids, np.uint32)}
+            own = encoding.ids[self._lead_tokens * lead :]
+            has_start = piece.first and self._before and own[: len(self._before)] == self._before
+            has_end = piece.last and self._after and piece.text.rstrip().endswith(self._ending)
+            if has_start or has_end:
+                self._remarks.corrected = True
+            before = self._before if piece.first and not has_start else []
+            after = self._after if piece.last and not has_end else []
+            ids += before + own + after
+            length = len(before) + len(own) + len(after)
+            records.append((length, piece.first, self._adds_eos and bool(after)))
+        return {
+            "tokens": np.array(ids, np.uint32),
+            "pieces": np.array(records, PIECE),
+            "hashes": _hashes(texts),
+        }
 
 
-def default_special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """What the tokenizer adds before and after a text."""
-    encoding = tokenizer.backend.encode("a")
-    added = encoding.special_tokens_mask
-    return encoding.ids[: added.index(0)], encoding.ids[len(added) - added[::-1].index(0) :]
+class _ChatRenderer:
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, remarks: Remarks) -> None:
+        self.transcriber = Transcriber(tokenizer, reading.tokens_kept, remarks)
+        self._defaults = reading.defaults
+        self.conversations = 0
+        self._remarks = remarks
+
+    def rendered(self, items: Iterable[Item]) -> Iterator[Rendered]:
+        for place, value in items:
+            conversation = read_conversation(value, **self._defaults)
+            try:
+                transcripts = self.transcriber(conversation)
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+            if not transcripts:
+                self._remarks.warn("the row has no reply to learn, and is dropped.")
+            self._remarks.corrected |= not _is_plain(conversation)
+            yield from (Rendered(*transcript, self.conversations) for transcript in transcripts)
+            self.conversations += 1
 
 
-def _rendered(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Rendered]:
-    transcribe, silent = Transcriber(tokenizer), 0
-    for row, (place, conversation) in enumerate(items):
-        assert isinstance(conversation, Conversation)
-        try:
-            transcripts = transcribe(conversation)
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
-        if not transcripts and (silent := silent + 1) <= 3:
-            log.warning("%s: the row has no prompt with a reply, and is dropped.", place)
-        yield from (Rendered(*transcript, row) for transcript in transcripts)
+def _is_plain(conversation: Conversation) -> bool:
+    return not conversation.template_kwargs and all(
+        len(message) == 2 and message["role"] != "tool" for message in conversation.messages
+    )
 
 
 def _encode_chat(tokenizer: Tokenizer, group: list[Rendered]) -> Arrays:
     ids: list[int] = []
-    flags, examples = [np.empty(0, bool)], []
-    encodings = tokenizer.backend.encode_batch(
-        [example.text for example in group], add_special_tokens=False
-    )
+    flags = [np.empty(0, bool)]
+    examples = []
+    texts = [example.text for example in group]
+    encodings = tokenizer.backend.encode_batch(texts, add_special_tokens=False)
     for example, encoding in zip(group, encodings, strict=True):
         own = encoding.ids
         bos = tokenizer.missing_bos(own)
-        starts, ends = np.array([(0, 0)] * len(bos) + encoding.offsets).T
+        starts, ends = np.reshape([(0, 0)] * len(bos) + encoding.offsets, (-1, 2)).T
         is_target = np.zeros(len(starts), bool)
         for start, end in example.targets:
             is_target |= (ends > start) & (starts < end)
-        is_target[0] = False  # Nothing comes before it to predict it from.
+        is_target[:1] = False  # Nothing comes before it to predict it from.
         ids += bos + own
         flags.append(is_target)
         examples.append((len(is_target), is_target.sum(), example.row))
@@ -196,4 +270,5 @@ def _encode_chat(tokenizer: Tokenizer, group: list[Rendered]) -> Arrays:
         "tokens": np.array(ids, np.uint32),
         "is_target": np.concat(flags),
         "examples": np.array(examples, EXAMPLE),
+        "hashes": _hashes(texts),
     }

@@ -1,4 +1,4 @@
-"""Rows of one length over a corpus, and batches of them as a pure function of the seed and the step."""
+"""Rows of one length over a corpus, in batches that depend on the seed and the step alone."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -44,17 +44,23 @@ class Dataset(ABC):
     rows: int
     stats: Stats
     fingerprint: str  # of the tokens and their layout; neither the seed nor a path enters it
+    # Whether the data holds anything that was read otherwise when runs of format 1 were written.
+    # If not, such a run with another fingerprint was trained on other files.
+    corrected = False
 
-    def __init__(self, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
-        self._tokenizer, self.seq_len, self._seed = tokenizer, seq_len, seed
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
+        self._corpus = corpus
+        self._tokenizer = tokenizer
+        self._seed = seed
+        self.seq_len = seq_len
+        self.template_kwargs = corpus.template_kwargs  # those that all replies are trained under
 
     def batch(self, step: int, batch_size: int, rows: slice = slice(None)) -> Batch:
-        """The `rows` of a step's batch. Steps count from 0, and run on through epochs that are each shuffled anew."""
+        """The `rows` of a step's batch. Steps count from 0, and each epoch is shuffled anew."""
         epochs, places = np.divmod(step * batch_size + np.arange(batch_size)[rows], self.rows)
         for epoch in np.unique(epochs).tolist():
-            places[epochs == epoch] = _shuffle(self.rows, self._seed, epoch)[
-                places[epochs == epoch]
-            ]
+            order = _shuffle(self.rows, self._seed, epoch)
+            places[epochs == epoch] = order[places[epochs == epoch]]
         return self._gather(places.tolist(), len(places))
 
     def batches(self, batch_size: int) -> Iterator[Batch]:
@@ -63,7 +69,7 @@ class Dataset(ABC):
             yield self._gather(list(range(start, min(start + batch_size, self.rows))), batch_size)
 
     def example(self) -> list[tuple[str, bool]]:
-        """The first example as the model meets it: spans of text, and whether each is a target."""
+        """The first example, as spans of text and whether each is a target."""
         batch = self._gather([0], 1)
         length = (batch.mask if batch.segment_ids is None else batch.segment_ids == 0).sum()
         ids = [int(batch.tokens[0, 0]), *batch.targets[0, :length].tolist()]
@@ -71,9 +77,8 @@ class Dataset(ABC):
         spans, end, shown = [], 0, 0
         for is_target, run in groupby(flags):
             end += len(list(run))
-            text = self._tokenizer.decode(
-                ids[:end]
-            )  # Decoded alone, a span could lose its leading space.
+            # Decoded alone, a span could lose its leading space.
+            text = self._tokenizer.decode(ids[:end])
             spans.append((text[shown:], is_target))
             shown = len(text)
         return spans
@@ -87,39 +92,44 @@ class Dataset(ABC):
 
 
 class TextDataset(Dataset):
-    """The corpus's tokens from `start` to `stop`, cut into windows. Each but the first is a target once."""
+    """The corpus's `spans`, joined and cut into windows. Each token but the first is a target."""
 
     chat = False
 
     def __init__(
-        self, corpus: Corpus, start: int, stop: int, tokenizer: Tokenizer, seq_len: int, seed: int
+        self, corpus: Corpus, spans: np.ndarray, tokenizer: Tokenizer, seq_len: int, seed: int
     ) -> None:
-        super().__init__(tokenizer, seq_len, seed)
-        self._tokens = corpus.tokens[start:stop]
-        targets = len(self._tokens) - 1
+        super().__init__(corpus, tokenizer, seq_len, seed)
+        self._ends = np.cumsum(spans[:, 1] - spans[:, 0])  # of the spans, once joined
+        self._shifts = spans[:, 1] - self._ends
+        targets = max(int(self._ends[-1]) - 1, 0)
         self.rows = -(-targets // seq_len)
-        self.stats = Stats(self.rows, targets, targets, 0, 0, targets / (self.rows * seq_len))
-        self.fingerprint = _fingerprint(corpus, [seq_len, start, stop])
+        self.stats = Stats(self.rows, targets, targets, 0, 0, targets / max(self.rows * seq_len, 1))
+        self.fingerprint = _fingerprint(corpus, [seq_len, *spans.flat])
 
     def _gather(self, rows: list[int], size: int) -> Batch:
         tokens, targets, mask = self._zeros(size), self._zeros(size), self._zeros(size, bool)
         for slot, row in enumerate(rows):
-            window = self._tokens[row * self.seq_len : (row + 1) * self.seq_len + 1]
+            start = row * self.seq_len
+            places = np.arange(start, min(start + self.seq_len + 1, self._ends[-1]))
+            spans = np.searchsorted(self._ends, places, side="right")
+            window = self._corpus.tokens[places + self._shifts[spans]]
             filled = slot, slice(len(window) - 1)
-            tokens[filled], targets[filled], mask[filled] = window[:-1], window[1:], True
+            tokens[filled] = window[:-1]
+            targets[filled] = window[1:]
+            mask[filled] = True
         return Batch(tokens, targets, mask)
 
 
 class ChatDataset(Dataset):
-    """The examples of the `chosen` conversations (a flag each), packed so that none sees another."""
+    """The examples of the `chosen` conversations, packed so that none sees another."""
 
     chat = True
 
     def __init__(
         self, corpus: Corpus, chosen: np.ndarray, tokenizer: Tokenizer, seq_len: int, seed: int
     ) -> None:
-        super().__init__(tokenizer, seq_len, seed)
-        self._corpus = corpus
+        super().__init__(corpus, tokenizer, seq_len, seed)
         mine = chosen[corpus.examples["row"]]
         examples = corpus.examples[mine]
         starts = (np.cumsum(corpus.examples["length"]) - corpus.examples["length"])[mine]
@@ -137,10 +147,8 @@ class ChatDataset(Dataset):
         self.rows = len(layout)
         self._packed = np.array([example for row in layout for example in row], np.int64)
         self._bounds = np.cumsum([0, *map(len, layout)])
-        tokens, without_reply = (
-            int(self._places.sum()),
-            chosen.sum() - len(np.unique(examples["row"])),
-        )
+        tokens = int(self._places.sum())
+        without_reply = chosen.sum() - len(np.unique(examples["row"]))
         self.stats = Stats(
             examples=int(usable.sum()),
             tokens=tokens,
@@ -156,34 +164,27 @@ class ChatDataset(Dataset):
     def _gather(self, rows: list[int], size: int) -> Batch:
         tokens, targets, mask = self._zeros(size), self._zeros(size), self._zeros(size, bool)
         positions, segment_ids = self._zeros(size), self._zeros(size) - 1
-        counting, corpus = np.arange(self.seq_len, dtype=np.int32), self._corpus
+        corpus = self._corpus
         for slot, row in enumerate(rows):
-            examples, at = self._packed[self._bounds[row] : self._bounds[row + 1]], 0
-            spans = zip(
-                self._starts[examples].tolist(), self._places[examples].tolist(), strict=True
-            )
-            for segment, (start, length) in enumerate(spans):
-                filled, following = (
-                    (slot, slice(at, at + length)),
-                    slice(start + 1, start + length + 1),
-                )
-                tokens[filled] = corpus.tokens[start : start + length]
-                targets[filled], mask[filled] = (
-                    corpus.tokens[following],
-                    corpus.is_target[following],
-                )
-                positions[filled], segment_ids[filled] = counting[:length], segment
+            at = 0
+            for segment, example in enumerate(self._packed[slice(*self._bounds[row : row + 2])]):
+                start, length = self._starts[example], self._places[example]
+                filled = slot, slice(at, at + length)
+                tokens[filled] = corpus.tokens[start:][:length]
+                targets[filled] = corpus.tokens[start + 1 :][:length]
+                mask[filled] = corpus.is_target[start + 1 :][:length]
+                positions[filled] = np.arange(length)
+                segment_ids[filled] = segment
                 at += length
         return Batch(tokens, targets, mask, positions, segment_ids)
 
 
 @lru_cache(maxsize=2)
 def _shuffle(rows: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy keeps RandomState's stream the same for ever, unlike Generator's, so a run resumes across upgrades.
+    # Unlike Generator's, RandomState's stream never changes, so a run resumes across upgrades.
     return np.random.RandomState([seed % 2**32, (seed >> 32) % 2**32, epoch]).permutation(rows)
 
 
 def _fingerprint(corpus: Corpus, layout: np.ndarray | list[int]) -> str:
-    return hashlib.sha256(corpus.digest.encode() + np.asarray(layout, "<i8").tobytes()).hexdigest()[
-        :16
-    ]
+    content = corpus.digest.encode() + np.asarray(layout, "<i8").tobytes()
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,5 +1,6 @@
 """A data file as bytes or text, however it was saved: gzipped or not, in any encoding."""
 
+import codecs
 import gzip
 import hashlib
 import io
@@ -15,6 +16,7 @@ from scops.errors import UserError
 from scops.text.encoding import detect_encoding
 
 HEAD_BYTES = 1 << 20  # what is looked at to tell a file's encoding and kind
+LARGEST_PIPE = 1 << 30
 GZIP = b"\x1f\x8b"
 PARQUET = b"PAR1"
 UNREADABLE = {
@@ -29,7 +31,26 @@ UNREADABLE = {
 class DataFile:
     path: Path
     given_encoding: str | None = None
+    _held: bytes | None = None
     _raw: IO[bytes] | None = None
+
+    def __post_init__(self) -> None:
+        if self.given_encoding is not None:
+            try:
+                "a".encode(self.given_encoding)
+            except (LookupError, ValueError):
+                raise UserError(f"{self.given_encoding!r} is not a text encoding.") from None
+            self.given_encoding = codecs.lookup(self.given_encoding).name
+
+    def held_if_pipe(self) -> "DataFile":
+        """A pipe can be read only once, so its bytes are kept."""
+        if self.path.is_file():
+            return self
+        with self.open(unpack=False) as stream:
+            content = stream.read(LARGEST_PIPE + 1)
+        if len(content) > LARGEST_PIPE:
+            raise UserError(f"{self.path} is a pipe of more than {LARGEST_PIPE >> 20} MiB.")
+        return DataFile(self.path, self.given_encoding, content)
 
     @property
     def suffix(self) -> str:
@@ -69,7 +90,8 @@ class DataFile:
         """The file's bytes. A failure to read them is the user's to mend."""
         try:
             with ExitStack() as stack:
-                self._raw = raw = stack.enter_context(self.path.open("rb"))
+                source = io.FileIO(self.path) if self._held is None else io.BytesIO(self._held)
+                self._raw = raw = stack.enter_context(io.BufferedReader(source))
                 is_packed = unpack and raw.peek(2).startswith(GZIP)
                 yield stack.enter_context(gzip.open(raw)) if is_packed else raw
         except (OSError, EOFError, zlib.error, UnicodeError) as error:

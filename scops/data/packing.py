@@ -8,8 +8,8 @@ import numpy as np
 def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
     """The examples of each row: every one goes to the fullest row that has room for it.
 
-    Those longer than an eighth of a row go first, longest first, since they are the ones that leave holes. The rest
-    follow in a fixed shuffle: sorting them too would gain little, and would give each row examples of one length.
+    Those longer than an eighth of a row go first, longest first, since they leave the holes. The
+    rest follow in a fixed shuffle: sorted, they would give each row examples of one length.
     """
     shuffled = np.random.RandomState(0).permutation(len(lengths))
     priority = np.where(lengths > capacity // 8, lengths, 0)[shuffled]

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Self
 
 from scops.data.files import DataFile
-from scops.data.shapes import RowShapes, normal_name
+from scops.data.shapes import KNOWN_FIELDS, RowShapes
 from scops.errors import UserError
+from scops.text.conversation import is_message
+from scops.text.values import normal_name
 
 Rows = Iterator[tuple[int, Any]]
 
@@ -18,12 +20,8 @@ LONGEST_ROW = 64 << 20  # characters
 BLOCK = 1 << 20
 DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # how far down a header may stand
-BETWEEN_ROWS = re.compile(
-    r"[\s,\ufeff\x1a]*"
-)  # `cat` leaves the byte-order marks of the files that it joins
-ARRAY_OF_MESSAGES = re.compile(
-    r'\[\s*\{\s*(?>("(content|value)"[^\n]*?)?"(role|from)"\s*:)[^\n]*\][ \t]*(\n|$)'
-)
+# `cat` leaves the byte-order marks of the files that it joins.
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
 class Spelled(float):
@@ -47,19 +45,21 @@ def json_rows(file: DataFile, shapes: RowShapes) -> Rows:
     """JSON Lines, an array, or objects one after another, on any number of lines each."""
     with file.open_text() as stream:
         cursor = _JsonCursor(file, stream)
-        in_array = cursor.peek() == "[" and not ARRAY_OF_MESSAGES.match(cursor.text, cursor.at)
-        cursor.at += in_array
         while character := cursor.peek():
-            if in_array and character == "]":
-                in_array = False
-                cursor.at += 1
-            else:
-                line = cursor.line()
-                yield from ((line, row) for row in _unwrapped(cursor.value(), shapes))
-        if in_array:
-            raise UserError(
-                f"{file.path}:{cursor.line()}: the array is never closed. Is the file cut short?"
-            )
+            values = cursor.array() if character == "[" else [cursor.next_value()]
+            for line, value in _conversation_or_rows(iter(values), character == "[", shapes):
+                yield from ((line, row) for row in _unwrapped(value, shapes))
+
+
+def _conversation_or_rows(values: Rows, is_array: bool, shapes: RowShapes) -> Rows:
+    """An array of messages is one row."""
+    for line, value in values:
+        if is_array and is_message(value) and "text" not in shapes.fields:
+            shapes.remarks.corrected = True
+            yield line, [value, *(message for _, message in values)]
+        else:
+            yield line, value
+        is_array = False
 
 
 def _unwrapped(value: Any, shapes: RowShapes) -> list[Any]:
@@ -97,7 +97,19 @@ class _JsonCursor:
             if self.at < len(self.text) or not self._read_more():
                 return self.text[self.at : self.at + 1]
 
-    def value(self) -> Any:
+    def array(self) -> Rows:
+        self.at += 1
+        while (character := self.peek()) != "]":
+            if not character:
+                place = f"{self.file.path}:{self.line()}"
+                raise UserError(f"{place}: the array is never closed. Is the file cut short?")
+            yield self.next_value()
+        self.at += 1
+
+    def next_value(self) -> tuple[int, Any]:
+        return self.line(), self._value()
+
+    def _value(self) -> Any:
         while True:
             try:
                 value, self.at = DECODER.raw_decode(self.text, self.at)
@@ -132,16 +144,16 @@ class Header(NamedTuple):
 
 
 def find_header(preview: str, shapes: RowShapes) -> Header | None:
-    """The first line that some delimiter splits into known names. What stands above it is a title."""
+    """The first line that a delimiter splits into known names. What is above it is a title."""
     widest = dict.fromkeys(DELIMITERS, 0)
-    for number, line in enumerate(
-        itertools.islice(io.StringIO(preview, newline=None), TITLE_LINES), 1
-    ):
+    lines = itertools.islice(io.StringIO(preview, newline=None), TITLE_LINES)
+    for number, line in enumerate(lines, 1):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
             names = [normal_name(cell) for cell in cells]
-            match, width = shapes.match(names) or {}, sum(map(bool, names))
-            # One known name below a line just as wide is a cell that happens to say "text", under an unknown header.
+            match = shapes.match(names) or {}
+            width = sum(map(bool, names))
+            # Under an unknown header just as wide, one known name is a cell that says "text".
             if len(match) > 1 or (match and widest[delimiter] < max(width, 2)):
                 return Header(number, delimiter, f"{delimiter} " in line, names)
             widest[delimiter] = max(widest[delimiter], width)
@@ -177,8 +189,10 @@ def table_rows(file: DataFile, shapes: RowShapes) -> Rows:
                     yield line, dict(zip(header.names, cells, strict=False))
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
-            advice = "Put a cell that holds a delimiter or a quote in quotes, and double the quotes inside it"
-            raise UserError(f"{file.path}:{line}: {error}. {advice}.") from error
+            raise UserError(
+                f"{file.path}:{line}: {error}. Put a cell that holds a delimiter or a quote in "
+                "quotes, and double the quotes inside it."
+            ) from error
 
 
 def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
@@ -192,18 +206,33 @@ def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
             columns = {normal_name(name): name for name in table.schema_arrow.names}
             if not (match := shapes.match(columns)):
                 raise UserError(f"{file.path}: {shapes.mismatch(columns)}")
-            # A corpus's other columns may be large, and are not worth turning into Python objects.
-            wanted = [columns[match["text"]]] if "text" in match else None
-            batches = table.iter_batches(batch_size=256, columns=wanted)
-            yield from enumerate(
-                (_less_padding(row) for batch in batches for row in batch.to_pylist()), 1
-            )
-        except pyarrow.ArrowException as error:
+            wanted = KNOWN_FIELDS.union(match.values())
+            used = [columns[name] for name in columns if name in wanted]
+            lines = itertools.count(1)
+            for batch in table.iter_batches(batch_size=256, columns=used):
+                schema = pyarrow.schema(map(_in_microseconds, batch.schema))
+                for row in batch.cast(schema, safe=False).to_pylist():
+                    yield next(lines), _less_padding(row)
+        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
             raise UserError(f"{file.path} is not a whole Parquet file: {error}") from error
 
 
+def _in_microseconds(field: Any) -> Any:
+    """pandas writes times in nanoseconds, which Python's cannot hold."""
+    import pyarrow
+
+    kind = field.type
+    if pyarrow.types.is_timestamp(kind):
+        return field.with_type(pyarrow.timestamp("us", kind.tz))
+    if pyarrow.types.is_struct(kind):
+        return field.with_type(pyarrow.struct(map(_in_microseconds, kind)))
+    if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
+        return field.with_type(pyarrow.large_list(_in_microseconds(kind.value_field)))
+    return field
+
+
 def _less_padding(row: dict[str, Any]) -> dict[str, Any]:
-    """Parquet gives each nested object the keys of all the others, as nulls: a tool call gains foreign arguments."""
+    """Parquet gives each nested object the keys of all the others, as nulls."""
 
     def less_nulls(value: Any) -> Any:
         if isinstance(value, dict):

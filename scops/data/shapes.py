@@ -1,14 +1,23 @@
 """What a row means: a document or a conversation, told by the names of its fields."""
 
-import json
-import math
+import dataclasses
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from scops.errors import UserError
+from scops.text.conversation import (
+    CALLS,
+    READ_FROM_ROW,
+    REASONING,
+    Conversation,
+    is_message,
+    read_conversation,
+)
+from scops.text.remarks import Remarks
+from scops.text.values import as_flag, as_list, as_text, is_blank, normal_name, present
 
-Message = dict[str, Any]
+Row = dict[str, Any]
+BrokenRow, Message = UserError, Row
 
 # The names that each part of a row goes by, the preferred one first.
 NAMES = {
@@ -18,50 +27,29 @@ NAMES = {
     "system": ("system", "system_prompt"),
     "text": ("text", "content"),
 }
-SHAPES = (
-    ("messages",),
-    ("prompt", "response"),
-    ("text",),
-)  # Alpaca's rows have a `text` too, so it comes last.
+# Alpaca's rows have a `text` too, so it comes last.
+SHAPES = (("messages",), ("prompt", "response"), ("text",))
 CONTEXT = ("input", "context")  # the material that a prompt is about
-HISTORY = "history"  # earlier turns, in a layout that differs from one data set to the next
-ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "tool": "tool",
-}
-
-
-class BrokenRow(Exception):
-    """The reader adds the row's file and line."""
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    replies: list[int]  # the messages to learn
-
-
-def normal_name(name: object) -> str:
-    return str(name).strip("\ufeff \t\r\n\xa0").lower().replace(" ", "_")
+VERDICTS = ("label", "kto_tag")  # false for an example of what not to say
+PREFERENCES = ("chosen", "rejected", "rejected_response")
+# A row's other fields have no meaning here.
+KNOWN_FIELDS = frozenset(
+    {name for names in NAMES.values() for name in names}
+    | {*CONTEXT, *VERDICTS, *PREFERENCES, *REASONING, *CALLS, *READ_FROM_ROW}
+    | {"history", "role", "from"}
+)
 
 
 class RowShapes:
     """The usual shapes, or the one that `data.fields` names."""
 
-    def __init__(self, fields: Mapping[str, str]) -> None:
+    def __init__(self, fields: Mapping[str, str], remarks: Remarks | None = None) -> None:
         if unknown := fields.keys() - NAMES.keys():
             raise UserError(
                 f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(NAMES)}."
             )
         self.fields = {part: normal_name(name) for part, name in fields.items()}
+        self.remarks = remarks or Remarks()
         self._names = NAMES | {part: (name,) for part, name in self.fields.items()}
         named = [shape for shape in SHAPES if self.fields.keys() & shape]
         if len(named) > 1:
@@ -69,6 +57,7 @@ class RowShapes:
                 "data.fields must name one shape: text, or messages, or prompt and response."
             )
         self._shapes = named or SHAPES
+        self._is_named = bool(named)
 
     def match(self, columns: Collection[str]) -> dict[str, str] | None:
         """The column for each part of the first shape that fits."""
@@ -86,182 +75,165 @@ class RowShapes:
     def mismatch(self, columns: Collection[str]) -> str:
         shapes = (" and ".join(self._names[part][0] for part in shape) for shape in self._shapes)
         found = ", ".join(name[:40] for name in list(columns)[:12]) or "none"
-        return f"expected the fields {', or '.join(shapes)}, but found {found}. data.fields can name others."
+        expected = f"expected the fields {', or '.join(shapes)}"
+        return f"{expected}, but found {found}. data.fields can name others."
 
     def interpret(self, value: Any) -> str | Conversation:
-        value = {"messages": value} if isinstance(value, list) else value
-        row = _present(value, "a row")
-        column = self.match(row)
-        if not column or "system" in self.fields:
-            names = [normal_name(name) for name in value]
-            if not (named := self.match(names)):
-                raise BrokenRow(self.mismatch(names))
-            if not column:
-                raise BrokenRow(
-                    f"`{next(name for name in named.values() if name not in row)}` has no value."
-                )
-            if "system" not in named:
-                raise BrokenRow(
-                    f"there is no field `{self.fields['system']}`, which data.fields names."
-                )
+        value = {"messages": value} if isinstance(value, list | tuple) else value
+        row = present(value, "a row")
+        column = self._columns(row, [normal_name(name) for name in value])
+        parts = {part: row[name] for part, name in column.items()}
+        # Each step takes the fields that it reads, so that the rest can be named.
+        rest = {
+            name: item
+            for name, item in row.items()
+            if name in KNOWN_FIELDS and name not in column.values() and not is_blank(item)
+        }
         if "text" in column:
-            return _text(row[column["text"]], column["text"])
-        if row.get("tools") not in (None, "", "[]", []):
-            raise BrokenRow(
-                "`tools` is not supported. Describe the tools in the system message, and remove the field."
-            )
+            return self._document(as_text(parts["text"], f"`{column['text']}`"), column, rest)
 
         if "messages" in column:
-            given, learned = [], _messages(row[column["messages"]], column["messages"])
+            given = []
+            learned = as_list(parts["messages"], f"`{column['messages']}` must be a list")
+            learned += self._separate_reply(learned, rest)
         else:
-            given, learned = (
-                self._prompt(row, column["prompt"]),
-                _turns(row, column["response"], "assistant"),
-            )
-        system = _text(row[column["system"]], "system") if "system" in column else ""
-        if system.strip() and not any(message["role"] == "system" for message in given + learned):
-            given.insert(0, {"role": "system", "content": system})
-        messages = given + learned
-        # A reply to nothing is not learned: an opening greeting, or a row whose prompt is blank.
-        asked = (
-            index
-            for index, turn in enumerate(messages)
-            if turn["role"] == "user" and turn["content"].strip()
-        )
-        first = max(len(given), next(asked, len(messages)))
-        replies = [index for index in range(first, len(messages)) if _is_reply(messages[index])]
-        return Conversation([_less_weight(message) for message in messages], replies)
+            learned = _turns(parts["response"], column["response"], "assistant")
+            given = self._prompt(_turns(parts["prompt"], column["prompt"], "user"), row, rest)
+        given = self._history(rest) + given
+        self._complete_reply(learned, rest)
+        is_wanted = self._is_good_example(rest)
+        settings = {name: rest.pop(name) for name in READ_FROM_ROW & rest.keys()}
 
-    def unread_prompt(self, value: Any) -> str | None:
-        """A field of a row that looks like a part of its prompt, but is left out. A prompt that was named has none."""
-        if not isinstance(value, dict) or "prompt" in self.fields:
-            return None
-        row = _present(value, "a row")
-        if prompt := (self.match(row) or {}).get("prompt"):
-            for name in (*NAMES["prompt"], HISTORY):
-                if name not in CONTEXT and row.get(name) not in (None, "", "[]", [], row[prompt]):
-                    return name
-        return None
+        context = [_as_context(item) for item in given]
+        read = read_conversation({"messages": context + learned, **settings}, remarks=self.remarks)
+        read = self._with_system(read, as_text(parts.get("system", ""), "`system`"))
+        self._name_unread(rest, [message["content"] for message in read.messages])
+        return read if is_wanted else dataclasses.replace(read, replies=[])
 
-    def _prompt(self, row: dict[str, Any], name: str) -> list[Message]:
-        messages = _turns(row, name, "user")
-        if messages and not self.fields.keys() & {"prompt", "response"}:
-            context = [_text(row[key], key) for key in CONTEXT if key in row and key != name]
-            parts = [messages[-1]["content"], *context]
-            messages[-1]["content"] = "\n\n".join(part for part in parts if part.strip())
-        return messages
+    def _columns(self, row: Row, names: list[str]) -> dict[str, str]:
+        """`names` has the fields without a value too."""
+        if not (named := self.match(names)):
+            raise UserError(self.mismatch(names))
+        if "system" in self.fields and "system" not in named:
+            name = self.fields["system"]
+            raise UserError(f"there is no field `{name}`, which data.fields names.")
+        if not (column := self.match(row)):
+            name = next(name for name in named.values() if name not in row)
+            raise UserError(f"`{name}` has no value.")
+        return column
 
+    def _doubt(self, problem: str) -> None:
+        """Naming the fields to read settles it."""
+        if not self._is_named:
+            self.remarks.refuse(f"{problem} data.fields can name the fields to read.")
 
-def _present(value: Any, what: str) -> dict[str, Any]:
-    """The fields that have a value. Tables fill the others with null or NaN."""
-    if not isinstance(value, dict):
-        raise BrokenRow(f"{what} must be an object with named fields, not {_shown(value)}.")
-    return {
-        normal_name(name): item
-        for name, item in value.items()
-        if item is not None and not (isinstance(item, float) and math.isnan(item))
-    }
+    def _document(self, text: str, column: dict[str, str], rest: Row) -> str:
+        if is_message(rest):
+            self._doubt("the row is one message. Put each conversation in a list, as `messages`.")
+        for name in rest:
+            if name in (*NAMES["prompt"], *NAMES["response"]) and not _is_copy(rest[name], [text]):
+                self._doubt(f"`{name}` and `{column['text']}` may be one text or an exchange.")
+        for name in (*VERDICTS, "role", "from"):  # Beside a text, they are its class or author.
+            rest.pop(name, None)
+        self._name_unread(rest | ({"system": None} if "system" in column else {}), [text])
+        return text
 
+    def _prompt(self, turns: list[Any], row: Row, rest: Row) -> list[Any]:
+        """With the material that it is about after a blank line."""
+        if not turns or self._is_named:
+            return turns
+        last = present(turns[-1], "a message")
+        if _is_copy(last.get("content"), [str(rest.get("text", ""))]):
+            rest.pop("text", None)  # Alpaca's is the whole row again, in a template of its own.
+        names = [name for name in CONTEXT if name in rest]
+        if "text" in rest and not row.keys() & CONTEXT:
+            names = ["text"]
+            self.remarks.corrected = True
+        if not names:
+            return turns
+        parts = [as_text(last.pop("content", None) or last.pop("value", ""), "the prompt")]
+        parts += [as_text(rest.pop(name), f"`{name}`") for name in names]
+        return [*turns[:-1], last | {"content": "\n\n".join(filter(str.strip, parts))}]
 
-def _text(value: Any, name: str) -> str:
-    match value:
-        case str():
-            return value
-        case bool():
-            return json.dumps(value)
-        case list() if all(isinstance(part, dict) for part in value):
-            if kinds := [
-                part.get("type") for part in value if not isinstance(part.get("text"), str)
-            ]:
-                raise BrokenRow(
-                    f"`{name}` has a part of type {kinds[0]!r}, and only text can be trained on."
+    def _separate_reply(self, messages: list[Any], rest: Row) -> list[Any]:
+        """The response beside messages that end with a question."""
+        name = next((name for name in NAMES["response"] if name in rest), None)
+        if self._is_named or not name or not messages or is_message(messages[-1], "assistant"):
+            return []
+        self.remarks.corrected = True
+        return _turns(rest.pop(name), name, "assistant")
+
+    def _history(self, rest: Row) -> list[Any]:
+        """Earlier turns, as messages or as pairs of a prompt and a reply."""
+        if self._is_named or "history" not in rest:
+            return []
+        self.remarks.corrected = True
+        turns = []
+        for item in as_list(rest.pop("history"), "`history` must be a list"):
+            if isinstance(item, list | tuple) and len(item) == 2:
+                turns += _turns(item[0], "history", "user") + _turns(
+                    item[1], "history", "assistant"
                 )
-            return "".join(part["text"] for part in value)
-        case bytes():
-            return value.decode(errors="surrogateescape")
-        case list() | dict():
-            raise BrokenRow(f"`{name}` must be text, not {_shown(value)}.")
-    return str(value)  # a number or a date
+            elif is_message(item):
+                turns.append(item)
+            else:
+                self._doubt("`history` must hold messages, or pairs of a prompt and a reply.")
+        return turns
+
+    def _complete_reply(self, learned: list[Any], rest: Row) -> None:
+        """A row's reasoning and calls belong to its last reply."""
+        if isinstance(rest.get("thinking"), bool):
+            rest.setdefault("enable_thinking", rest.pop("thinking"))
+        if learned and is_message(learned[-1], "assistant") and not self._is_named:
+            own = present(learned[-1], "a message")
+            for names in REASONING, CALLS:
+                if all(is_blank(own.get(name)) for name in names):
+                    learned[-1] = {**learned[-1], **{n: rest.pop(n) for n in names if n in rest}}
+
+    def _is_good_example(self, rest: Row) -> bool:
+        is_good = True
+        for name in VERDICTS:
+            verdict = rest.pop(name, None)
+            if normal_name(verdict) == "false":
+                self.remarks.warn(f"`{name}` is false, so the row is not learned.")
+                is_good = False
+            elif as_flag(verdict) is False:
+                self._doubt(f"`{name}` is 0, which may mark a bad example or be a class.")
+        return is_good
+
+    def _with_system(self, read: Conversation, system: str) -> Conversation:
+        own = [message["content"] for message in read.messages if message["role"] == "system"]
+        if own and not _is_copy(system, own):
+            self.remarks.warn("`system` is not read, since the messages have their own.")
+        if own or not system.strip():
+            return read
+        messages = [{"role": "system", "content": system}, *read.messages]
+        replies = [index + 1 for index in read.replies]
+        return dataclasses.replace(read, messages=messages, replies=replies)
+
+    def _name_unread(self, rest: Row, texts: list[str]) -> None:
+        for name, value in rest.items():
+            is_passed_over = self._is_named and any(name in names for names in NAMES.values())
+            repeats_row = name == "text" and all(_is_copy(text, [str(value)]) for text in texts)
+            if not (is_passed_over or repeats_row or _is_copy(value, texts)):
+                self.remarks.warn(f"`{name}` is not read.")
 
 
-def _turns(row: dict[str, Any], name: str, role: str) -> list[Message]:
+def _turns(value: Any, name: str, role: str) -> list[Any]:
     """A prompt or a completion: text, or else messages."""
-    value = row[name]
-    if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
-        return _messages(value, name)
-    return [{"role": role, "content": _text(value, name)}]
+    turns = [value] if isinstance(value, Mapping) else value
+    if isinstance(turns, list | tuple) and all(map(_has_role, turns)):
+        return list(turns)
+    return [{"role": role, "content": as_text(value, f"`{name}`")}]
 
 
-def _messages(value: Any, name: str) -> list[Message]:
-    items = _parsed(value, list, f"`{name}` must be a list of messages")
-    return [_message(item, f"message {number}") for number, item in enumerate(items, 1)]
+def _has_role(item: Any) -> bool:
+    return isinstance(item, Mapping) and ("role" in item or is_message(item))
 
 
-def _parsed[T](value: Any, kind: type[T], demand: str) -> T:
-    """A list or an object, which a table's cell holds as JSON."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise BrokenRow(f"{demand}, or JSON for one: {error}.") from error
-    if not isinstance(value, kind):
-        raise BrokenRow(f"{demand}, not {_shown(value)}.")
-    return value
+def _as_context(item: Any) -> Any:
+    return {**item, "weight": 0} if is_message(item, "assistant") else item
 
 
-def _message(value: Any, what: str) -> Message:
-    fields = _present(value, what)
-    role, content = (
-        fields.get("role", fields.get("from")),
-        fields.get("content", fields.get("value")),
-    )
-    if normal_name(role) not in ROLES:
-        raise BrokenRow(f"{what} has the role {_shown(role)}, not system, user, assistant or tool.")
-    extras = {
-        key: fields[key]
-        for key in ("reasoning_content", "tool_calls", "tool_call_id")
-        if fields.get(key)
-    }
-    if calls := _tool_calls(extras.pop("tool_calls", []), f"`tool_calls` of {what}"):
-        extras["tool_calls"] = calls
-    if content is None and not calls:
-        raise BrokenRow(f"{what} has no content.")
-    text = "" if content is None else _text(content, what)
-    return {
-        "role": ROLES[normal_name(role)],
-        "content": text,
-        "weight": fields.get("weight", 1),
-        **extras,
-    }
-
-
-def _tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
-    """OpenAI's form has the arguments as JSON in a string, which most templates would quote a second time."""
-    listed = _parsed(value, list, f"{what} must be a list")
-    calls = [_parsed(call, dict, f"each of {what} must be an object") for call in listed]
-    for call in calls:
-        function = call.get("function", call)
-        if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
-            function["arguments"] = _parsed(
-                arguments or {}, dict, f"the arguments in {what} must be an object"
-            )
-    return calls
-
-
-def _is_reply(message: Message) -> bool:
-    says_something = message["content"].strip() or "tool_calls" in message
-    return (
-        message["role"] == "assistant"
-        and bool(says_something)
-        and message.get("weight") not in (0, "0")
-    )
-
-
-def _less_weight(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "weight"}
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return "a list" if isinstance(value, list) else "an object"
-    return json.dumps(value, default=str, ensure_ascii=False)[:40]
+def _is_copy(value: Any, texts: list[str]) -> bool:
+    return isinstance(value, str) and any(value.strip() in text for text in texts)

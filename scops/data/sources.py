@@ -1,4 +1,4 @@
-"""From what a config names (files, folders, globs, built-in names) to a list of files in a fixed order."""
+"""From files, folders, globs and built-in names to a list of files in a fixed order."""
 
 import glob
 import logging
@@ -17,52 +17,67 @@ Source = str | Path | Sequence[str | Path]
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 
 
-def find_files(source: Source, cache: Path) -> list[DataFile]:
+def find_files(
+    source: Source, cache: Path, encoding: str | None = None, exclude: Sequence[Path] = ()
+) -> list[DataFile]:
+    """Folders and globs leave out the cache, and whatever is under `exclude`."""
     names = [source] if isinstance(source, str | Path) else source
     if not names:
         raise UserError("The list of data files is empty.")
-    return [DataFile(path) for name in names for path in _expand(str(name), cache)]
+    excluded = [folder.expanduser().resolve() for folder in (cache, *exclude)]
+    files = []
+    for name in map(str, names):
+        if name.startswith(builtin.PREFIX):
+            files.append(DataFile(builtin.locate(name, cache)))
+        else:
+            files += _expand(name, encoding, excluded)
+    return files
 
 
-def _expand(name: str, cache: Path) -> list[Path]:
-    if name.startswith(builtin.PREFIX):
-        return [builtin.locate(name, cache)]
+def _expand(name: str, encoding: str | None, excluded: list[Path]) -> list[DataFile]:
     if not name:
         raise UserError("The name of a data file is empty.")
     path = Path(name).expanduser()
+    # What is asked for by its own name is no accident.
+    excluded = [folder for folder in excluded if not path.resolve().is_relative_to(folder)]
     # A name that exists is taken as it stands, so that `notes [draft].txt` is no pattern.
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    matches = [path] if path.exists() else _glob(str(path), Path(), excluded)
     if not matches:
         raise UserError(
             f"No data at {name}: no such file or folder, and no file matches it as a pattern."
         )
-    files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    files = []
+    for match in matches:
+        files += _walk(match, encoding, excluded) if match.is_dir() else [DataFile(match, encoding)]
     if not files:
         raise UserError(f"No data files in {name}.")
-    if special := [file for file in files if not file.is_file()]:
+    if special := [file.path for file in files if not file.path.is_file()]:
         raise UserError(
-            f"{special[0]} is not a regular file. Data is read more than once, so a pipe will not do."
+            f"{special[0]} is not a regular file. Data is read twice, so a pipe will not do."
         )
-    # Once each: `corpus/**` matches a folder and its files, and a link may lead to a file that is already there.
-    return list({file.resolve(): file for file in files}.values())
+    # Once each: `corpus/**` matches a folder and its files, and two links may lead to one file.
+    return list({file.path.resolve(): file for file in files}.values())
 
 
-def _walk(folder: Path) -> list[Path]:
+def _glob(pattern: str, folder: Path, excluded: list[Path]) -> list[Path]:
+    """Unlike pathlib's, this glob leaves out hidden files."""
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+    paths = sorted(folder / name for name in names)
+    return [path for path in paths if not any(map(path.resolve().is_relative_to, excluded))]
+
+
+def _walk(folder: Path, encoding: str | None, excluded: list[Path]) -> list[DataFile]:
     """Every file under `folder`, less hidden ones and those that are plainly not data."""
-    found: list[Path] = []
-    skipped: list[Path] = []
-    for path in sorted(folder / name for name in glob.glob("**", root_dir=folder, recursive=True)):  # noqa: PTH207
-        if not path.is_dir():
-            is_data = (
-                path.is_file()
-                and not ABOUT_THE_DATA.fullmatch(path.name)
-                and not DataFile(path).is_binary()
-            )
-            (found if is_data else skipped).append(path)
+    found: list[DataFile] = []
+    skipped: list[str] = []
+    for path in _glob("**", folder, excluded):
+        file = DataFile(path, encoding)
+        if path.is_file() and not ABOUT_THE_DATA.fullmatch(path.name) and not file.is_binary():
+            found.append(file)
+        elif not path.is_dir():
+            skipped.append(str(path.relative_to(folder)))
     if skipped:
-        names = ", ".join(str(path.relative_to(folder)) for path in skipped[:3]) + (
-            ", ..." if skipped[3:] else ""
-        )
+        names = ", ".join(skipped[:3]) + (", ..." if skipped[3:] else "")
         log.warning(
             "Left out %d binary or descriptive files in %s: %s", len(skipped), folder, names
         )

@@ -1,92 +1,199 @@
-"""Open what a config or a command names, for training, validation or evaluation."""
+"""Open what a config or a command names, for training, validation or evaluation.
+
+Documents and conversations are told apart by their content, so no copy of one that is held out
+is trained on.
+"""
 
 import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from scops.config import DataConfig
 from scops.data.cache import cache_root
-from scops.data.corpus import Corpus, default_special_tokens, prepare
+from scops.data.corpus import Corpus, Reading, prepare
 from scops.data.dataset import ChatDataset, Dataset, TextDataset
-from scops.data.shapes import RowShapes
+from scops.data.files import DataFile
 from scops.data.sources import Source, find_files
 from scops.errors import UserError
 from scops.text import Tokenizer
+from scops.text.tools import read_tools
 
 log = logging.getLogger(__name__)
 
 FEWEST_ROWS_TO_SPLIT = 10  # of text; a smaller corpus cannot spare a whole row
 
 
-def open_dataset(
-    config: DataConfig, tokenizer: Tokenizer, *, seed: int
-) -> tuple[Dataset, Dataset | None]:
-    """The training and validation sets. The seed orders the batches; it has no part in the split."""
-    root, shapes, seq_len = cache_root(config.cache), RowShapes(config.fields), config.seq_len
-    valid_files = (
-        find_files(config.valid, root) if config.valid else None
-    )  # A typo here should not wait an hour.
-    corpus = prepare(find_files(config.train, root), shapes, tokenizer, root)
-    train: Dataset
-    valid: Dataset | None = None
+class Split(NamedTuple):
+    """For conversations a flag each, and for text the spans of tokens: [spans, 2]."""
 
+    train: np.ndarray
+    valid: np.ndarray | None = None
+
+
+def open_dataset(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    *,
+    seed: int,
+    exclude: Sequence[Path] = (),
+    lenient: bool = False,
+) -> tuple[Dataset, Dataset | None]:
+    """The training and validation sets. The seed orders the batches; it has no part in the split.
+
+    Folders and globs leave out what is under `exclude`. With `lenient`, a field that cannot be
+    honoured gets a warning instead of a refusal.
+    """
+    root = cache_root(config.cache)
+    reading = Reading(config.seq_len, config.fields, lenient=lenient)
+
+    def dataset(corpus: Corpus, part: np.ndarray) -> Dataset:
+        kind = ChatDataset if corpus.conversations else TextDataset
+        return kind(corpus, part, tokenizer, config.seq_len, seed)
+
+    listed = find_files(config.train, root, config.encoding, exclude)
+    valid_files = find_files(config.valid, root, config.encoding, exclude) if config.valid else []
+    files = _less_validation(listed, valid_files)
+    corpus = prepare(files, reading, tokenizer, root)
+    valid: Dataset | None = None
     if valid_files:
-        train = _whole(corpus, "data.train", tokenizer, seq_len, seed)
-        valid = _whole(
-            prepare(valid_files, shapes, tokenizer, root), "data.valid", tokenizer, seq_len, seed
-        )
-    elif count := corpus.conversations:
-        held_out = np.random.RandomState(0).permutation(count) < int(count * config.valid_fraction)
-        train = _checked(ChatDataset(corpus, ~held_out, tokenizer, seq_len, seed), "data.train")
-        if (sample := ChatDataset(corpus, held_out, tokenizer, seq_len, seed)).rows:
-            valid = _checked(sample, "the validation split")
-    elif (
-        config.valid_fraction
-        and (rows := (len(corpus.tokens) - 1) // seq_len) >= FEWEST_ROWS_TO_SPLIT
-    ):
-        # The end of the text, so that few documents are on both sides.
-        cut = (rows - max(1, int(rows * config.valid_fraction))) * seq_len
-        train = TextDataset(corpus, 0, cut + 1, tokenizer, seq_len, seed)
-        valid = TextDataset(corpus, cut, len(corpus.tokens), tokenizer, seq_len, seed)
+        held_out = prepare(valid_files, reading, tokenizer, root)
+        valid = _checked(dataset(held_out, _whole(held_out)), "data.valid")
+        part = _less_copies(corpus, held_out)
     else:
-        train = _whole(corpus, "data.train", tokenizer, seq_len, seed)
-    if valid is None and config.valid_fraction:
-        log.info(
-            "The data is too small to hold any out, so there is no validation. data.valid can name some."
-        )
+        divide = _split_conversations if corpus.conversations else _split_text
+        part, valid_part = divide(corpus, config)
+        if valid_part is not None and (sample := dataset(corpus, valid_part)).rows:
+            valid = _checked(sample, "the validation split")
+        elif config.valid_fraction:
+            log.info("The data is too small to hold any out. data.valid can name some.")
+
+    train = _checked(dataset(corpus, part), "data.train")
+    identities = _identities(corpus)
+    has_copies = bool(config.valid_fraction) and len(np.unique(identities)) < len(identities)
+    has_lost_rows = files != listed or (
+        bool(valid_files) and part.tolist() != _whole(corpus).tolist()
+    )
+    is_recoded = any(not file.encoding.startswith("utf") for file in files)
+    train.corrected = corpus.corrected or has_copies or has_lost_rows or is_recoded
     return train, valid
 
 
-def open_evaluation(source: Source, tokenizer: Tokenizer, *, seq_len: int) -> Dataset:
-    """Text byte for byte, with no special token at its end but the tokenizer's own; or the replies of conversations."""
-    root = cache_root(None)
-    corpus = prepare(find_files(source, root), RowShapes({}), tokenizer, root, verbatim=True)
-    added_eos = tokenizer.eos_id is not None and not default_special_tokens(tokenizer)[1]
-    return _whole(
-        corpus, str(source), tokenizer, seq_len, seed=0, stop=len(corpus.tokens) - added_eos
-    )
-
-
-def _whole(
-    corpus: Corpus,
-    name: str,
+def open_evaluation(
+    source: Source,
     tokenizer: Tokenizer,
+    *,
     seq_len: int,
-    seed: int,
-    stop: int | None = None,
+    encoding: str | None = None,
+    tools: Any = None,
+    template_kwargs: Mapping[str, Any] | None = None,
 ) -> Dataset:
+    """Text byte for byte, with no EOS added at its end; or the replies of conversations.
+
+    A row's own tools and template kwargs override those given here.
+    """
+    root = cache_root(None)
+    defaults = {"tools": read_tools(tools), "template_kwargs": dict(template_kwargs or {})}
+    reading = Reading(seq_len, verbatim=True, defaults=defaults)
+    corpus = prepare(find_files(source, root, encoding), reading, tokenizer, root)
     if corpus.conversations:
-        return _checked(
-            ChatDataset(corpus, np.ones(corpus.conversations, bool), tokenizer, seq_len, seed), name
-        )
-    stop = len(corpus.tokens) if stop is None else stop
-    if stop < 2:
-        raise UserError(f"{name} has fewer than two tokens, so there is nothing to predict.")
-    return TextDataset(corpus, 0, stop, tokenizer, seq_len, seed)
+        return _checked(ChatDataset(corpus, _whole(corpus), tokenizer, seq_len, 0), str(source))
+    span = np.array([[0, len(corpus.tokens) - int(corpus.pieces["added_eos"][-1])]])
+    return _checked(TextDataset(corpus, span, tokenizer, seq_len, 0), str(source))
+
+
+def _whole(corpus: Corpus) -> np.ndarray:
+    if corpus.conversations:
+        return np.ones(corpus.conversations, bool)
+    return np.array([[0, len(corpus.tokens)]])
+
+
+def _identities(corpus: Corpus) -> np.ndarray:
+    """A number for each document or conversation, which only its copies share."""
+    if not corpus.conversations:
+        return np.add.reduceat(corpus.hashes, np.flatnonzero(corpus.pieces["first"]))
+    identities = np.arange(corpus.conversations, dtype=np.uint64)  # for those with no example
+    identities[corpus.examples["row"]] = 0
+    np.add.at(identities, corpus.examples["row"], corpus.hashes)
+    return identities
+
+
+def _documents(corpus: Corpus) -> np.ndarray:
+    lengths = corpus.pieces["length"]
+    starts = (np.cumsum(lengths) - lengths)[corpus.pieces["first"]]
+    return np.stack([starts, [*starts[1:], len(corpus.tokens)]], axis=1)
+
+
+def _originals(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that are no copy of an earlier one, and for each row its place among them."""
+    _, firsts, groups = np.unique(_identities(corpus), return_index=True, return_inverse=True)
+    originals = np.sort(firsts)
+    return originals, np.searchsorted(originals, firsts[groups])
+
+
+def _less_validation(files: list[DataFile], valid_files: list[DataFile]) -> list[DataFile]:
+    held_out = {file.path.resolve() for file in valid_files}
+    kept = [file for file in files if file.path.resolve() not in held_out]
+    if not kept:
+        raise UserError("data.valid names all of data.train, which leaves nothing to train on.")
+    for path in dict.fromkeys(file.path for file in files if file.path.resolve() in held_out):
+        log.warning("%s is in data.valid, so it is not trained on.", path)
+    return kept
+
+
+def _less_copies(corpus: Corpus, held_out: Corpus) -> np.ndarray:
+    is_kept = ~np.isin(_identities(corpus), _identities(held_out)[_has_tokens(held_out)])
+    if is_kept.all():
+        return _whole(corpus)
+    if not is_kept.any():
+        raise UserError("data.valid holds all of data.train, which leaves nothing to train on.")
+    log.warning("%d rows of data.train are in data.valid too, and are left out.", (~is_kept).sum())
+    return is_kept if corpus.conversations else _joined(_documents(corpus)[is_kept])
+
+
+def _has_tokens(corpus: Corpus) -> np.ndarray | slice:
+    return corpus.examples["row"] if corpus.conversations else slice(None)
+
+
+def _split_conversations(corpus: Corpus, config: DataConfig) -> Split:
+    originals, place = _originals(corpus)
+    count = len(originals)
+    is_held_out = np.random.RandomState(0).permutation(count) < int(count * config.valid_fraction)
+    valid = np.zeros(corpus.conversations, bool)
+    valid[originals[is_held_out]] = True
+    return Split(~is_held_out[place], valid)
+
+
+def _split_text(corpus: Corpus, config: DataConfig) -> Split:
+    """The end of the text is held out, so that at most one document is on both sides."""
+    originals, place = _originals(corpus)
+    starts, stops = _documents(corpus).T
+    lengths = (stops - starts)[originals]
+    rows = (lengths.sum() - 1) // config.seq_len
+    if not config.valid_fraction or rows < FEWEST_ROWS_TO_SPLIT:
+        return Split(_whole(corpus))
+    cut = (rows - max(1, int(rows * config.valid_fraction))) * config.seq_len
+    before_cut = cut - (np.cumsum(lengths) - lengths)
+    # The token at the cut is training's last target, and validation's first input.
+    train = [starts, starts + np.clip(before_cut + 1, 0, lengths)[place]]
+    valid = [starts[originals] + np.clip(before_cut, 0, lengths), stops[originals]]
+    return Split(_joined(np.stack(train, axis=1)), _joined(np.stack(valid, axis=1)))
+
+
+def _joined(spans: np.ndarray) -> np.ndarray:
+    """Less the empty spans, and with those that touch as one."""
+    starts, stops = spans[spans[:, 0] < spans[:, 1]].T
+    is_apart = starts[1:] != stops[:-1]
+    return np.stack([starts[np.r_[True, is_apart]], stops[np.r_[is_apart, True]]], axis=1)
 
 
 def _checked(dataset: Dataset, name: str) -> Dataset:
-    stats, length = dataset.stats, f"a length of {dataset.seq_len:,} tokens"
+    stats = dataset.stats
+    length = f"a length of {dataset.seq_len:,} tokens"
+    if not dataset.rows and not dataset.chat:
+        raise UserError(f"{name} has fewer than two tokens, so there is nothing to predict.")
     if not dataset.rows:
         raise UserError(
             f"No example in {name} has both a prompt and a reply that starts within {length}."

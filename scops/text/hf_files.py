@@ -2,18 +2,43 @@
 
 import json
 import logging
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from tokenizers import AddedToken
 
 from scops.errors import UserError
 from scops.text.json_file import read_json, read_text
+from scops.text.values import as_object
+
+if TYPE_CHECKING:
+    from scops.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+OWN_TOKENS = ("bos_token", "eos_token", "pad_token")
+# What Scops has to keep, and Hugging Face's files have no place for.
+OWN_SETTINGS = {"template_defaults": "scops_template_defaults", "gguf_metadata": "scops_gguf"}
+# Settings that are written afresh, or that would lead another program away from tokenizer.json.
+NOT_CARRIED = {
+    "add_bos_token",
+    "add_eos_token",
+    "add_prefix_space",
+    "added_tokens_decoder",
+    "auto_map",
+    "backend",
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "legacy",
+    "name_or_path",
+    "processor_class",
+    "tokenizer_class",
+    *OWN_SETTINGS.values(),
+}
+NOT_SAMPLING = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config")
 
 
 def read_tokenizer_files(folder: Path) -> dict[str, Any]:
@@ -21,23 +46,73 @@ def read_tokenizer_files(folder: Path) -> dict[str, Any]:
     backend = _read_backend(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    generation = read_json(folder / "generation_config.json", optional=True)
     _add_listed_tokens(backend, settings, folder / "tokenizer_config.json")
     backend = _with_verbatim_special_tokens(backend)
-    starts, stops = (_special_ids(kind, folder, settings, backend) for kind in ("bos", "eos"))
-    if (
-        "bos_token" in settings and not settings["bos_token"]
-    ):  # Qwen has none, whatever its config.json says.
-        starts = []
+    starts = _special_ids("bos", folder, settings, backend)
+    stops = _special_ids("eos", folder, settings, backend)
+    if "bos_token" in settings and not settings["bos_token"]:
+        starts = []  # Qwen has none, whatever its config.json says.
+    named = {key: _named(key, settings) for key in settings if key.endswith("_token")}
+    tokens = {
+        key: token
+        for key, token in named.items()
+        if isinstance(token, str) and backend.token_to_id(token) is not None
+    }
+    templates = _read_templates(folder, settings)
     return {
         "backend": backend,
-        "chat_template": _read_template(folder, settings),
+        "chat_template": templates.pop("default", None),
         "bos_id": next(iter(starts), None),
         "eos_id": next(iter(stops), None),
         "stop_ids": tuple(stops),
-        "pad_id": backend.token_to_id(pad)
-        if isinstance(pad := _named("pad", settings), str)
-        else None,
+        "pad_id": backend.token_to_id(tokens["pad_token"]) if "pad_token" in tokens else None,
+        "named_templates": templates,
+        "special_tokens": _less(tokens, OWN_TOKENS),
+        "generation_defaults": _less(generation, NOT_SAMPLING),
+        "extra_config": {
+            key: value
+            for key, value in _less(settings, NOT_CARRIED).items()
+            if not key.endswith(("_token", "_file"))
+        },
+        **{
+            field: as_object(settings.get(key, {}), f"{folder}: {key} must be an object")
+            for field, key in OWN_SETTINGS.items()
+        },
     }
+
+
+def write_tokenizer_files(tokenizer: "Tokenizer", folder: Path) -> None:
+    templates = {"default": tokenizer.chat_template, **tokenizer.named_templates}
+    listed = [{"name": name, "template": source} for name, source in templates.items() if source]
+    ids = tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id
+    tokens = [None if token is None else tokenizer.backend.id_to_token(token) for token in ids]
+    own = {key: dict(getattr(tokenizer, field)) for field, key in OWN_SETTINGS.items()}
+    settings = {
+        **tokenizer.extra_config,
+        **tokenizer.special_tokens,
+        # A model's own class may override tokenizer.json.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict(zip(OWN_TOKENS, tokens, strict=True)),
+        "add_bos_token": tokenizer.adds_bos,
+        "clean_up_tokenization_spaces": False,
+        "chat_template": listed if tokenizer.named_templates else tokenizer.chat_template,
+        **{key: value for key, value in own.items() if value},
+    }
+    generation = {
+        **tokenizer.generation_defaults,
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": list(tokenizer.stop_ids) or None,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    # The library's own `save` would report a full disk as a bare Exception.
+    (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _less(settings: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
@@ -59,7 +134,7 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
 def _add_listed_tokens(
     backend: tokenizers.Tokenizer, settings: dict[str, Any], origin: Path
 ) -> None:
-    """transformers adds the tokens that only tokenizer_config.json lists, so the model was trained with them."""
+    """transformers adds tokens that only tokenizer_config.json lists, so the model knows them."""
     try:
         listed = {
             int(index): AddedToken(
@@ -99,16 +174,15 @@ def _with_verbatim_special_tokens(backend: tokenizers.Tokenizer) -> tokenizers.T
     }
     if not respelled:
         return backend
-    state = json.loads(
-        backend.to_str()
-    )  # Changed in place, the library would keep the old spelling.
+    # Changed in place, the library would keep the old spelling.
+    state = json.loads(backend.to_str())
     for token in state["added_tokens"]:
         token["normalized"] &= token["id"] not in respelled
     return tokenizers.Tokenizer.from_str(json.dumps(state))
 
 
-def _named(kind: str, settings: dict[str, Any]) -> Any:
-    named = settings.get(f"{kind}_token")
+def _named(key: str, settings: dict[str, Any]) -> Any:
+    named = settings.get(key)
     return named.get("content") if isinstance(named, dict) else named
 
 
@@ -116,20 +190,19 @@ def _special_ids(
     kind: str, folder: Path, settings: dict[str, Any], backend: tokenizers.Tokenizer
 ) -> list[int]:
     """Every id that the folder's files give for "bos" or "eos", the tokenizer's own first."""
-    named = _named(kind, settings)
+    named = _named(f"{kind}_token", settings)
     own = backend.token_to_id(named) if isinstance(named, str) else None
     if named and own is None:
         raise UserError(
             f"{folder / 'tokenizer_config.json'}: {kind}_token {named!r} is not in the vocabulary"
         )
-    ids = ([] if own is None else [own]) + _listed_ids(
-        folder / "generation_config.json", f"{kind}_token_id", backend
-    )
-    fallback = _listed_ids(folder / "config.json", f"{kind}_token_id", backend)
-    # config.json often keeps its class's default ids, which in another vocabulary are ordinary text.
-    return ids + [
-        token for token in fallback if not ids or token in backend.get_added_tokens_decoder()
-    ]
+    key = f"{kind}_token_id"
+    ids = [] if own is None else [own]
+    ids += _listed_ids(folder / "generation_config.json", key, backend)
+    # config.json often keeps its class's default ids, which in another vocabulary are plain text.
+    added = backend.get_added_tokens_decoder()
+    fallback = _listed_ids(folder / "config.json", key, backend)
+    return ids + [token for token in fallback if not ids or token in added]
 
 
 def _listed_ids(path: Path, key: str, backend: tokenizers.Tokenizer) -> list[int]:
@@ -146,17 +219,25 @@ def _listed_ids(path: Path, key: str, backend: tokenizers.Tokenizer) -> list[int
     return list(map(int, ids))
 
 
-def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
+def _read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name. Files of their own come first, then the tokenizer's config, then a processor's."""
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path) or None
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        defaults = (
-            entry
-            for entry in template
-            if isinstance(entry, dict) and entry.get("name") == "default"
-        )
-        template = next(defaults, {}).get("template")
-    if not isinstance(template, str | None):
-        raise UserError(f"{folder / 'tokenizer_config.json'}: chat_template should be text")
-    return template or None
+        files["default"] = path
+    templates = {name: read_text(path) for name, path in files.items()}
+    if "default" not in files:
+        origin = folder / "tokenizer_config.json"
+        if not settings.get("chat_template") and (folder / "chat_template.json").exists():
+            origin = folder / "chat_template.json"
+            settings = read_json(origin)
+        templates = _listed_templates(settings.get("chat_template"), origin) | templates
+    return {name: source for name, source in templates.items() if source}
+
+
+def _listed_templates(listed: Any, origin: Path) -> dict[str, Any]:
+    if isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed):
+        listed = {str(entry.get("name")): entry.get("template") for entry in listed}
+    templates = listed if isinstance(listed, dict) else {"default": listed}
+    if not all(isinstance(source, str | None) for source in templates.values()):
+        raise UserError(f"{origin}: chat_template should be text")
+    return templates

@@ -1,7 +1,8 @@
-"""The program that renders chat templates: a JSON request on each line of stdin, a JSON reply on each of stdout.
+"""The program that renders chat templates: a JSON request a line in, a JSON reply a line out.
 
-A template comes with a downloaded model, so it is not trusted. Jinja's immutable sandbox keeps it from Python's
-objects, but not from looping or from doubling a string for ever. The operating system's limits on this process do.
+A template comes with a downloaded model, so it is not trusted. Jinja's immutable sandbox keeps it
+from Python's objects, but not from looping or from doubling a string for ever. The operating
+system's limits on this process do.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for transformers. It changes nothing in the output."""
+    """`{% generation %}` marks the assistant's text for transformers, and writes nothing."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -36,7 +37,7 @@ def _raise_exception(message: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    """Jinja's own filter escapes HTML and sorts keys, unlike what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
@@ -68,15 +69,13 @@ def _reply(request: str, max_growth: int) -> dict[str, str]:
 
 
 def serve(cpu_seconds: int, memory_bytes: int, max_growth: int) -> None:
-    with contextlib.suppress(
-        ValueError
-    ):  # Raised by macOS, and where a tighter limit is already in force.
+    # macOS raises it, and so does a tighter limit that is already in force.
+    with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for request in sys.stdin:
-        signal.setitimer(
-            signal.ITIMER_PROF, cpu_seconds
-        )  # Its signal ends the process, even inside C code.
+        # The timer's signal ends the process, even inside C code.
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         print(json.dumps(_reply(request, max_growth)), flush=True)
 
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,13 @@ class _Worker:
 _worker = _Worker()
 
 
-def render(template: str, *, now: datetime | None = None, **variables: Any) -> str:
-    reply = _worker.ask(json.dumps([template, variables, (now or datetime.now()).isoformat()]))
+def render(template: str, variables: Mapping[str, Any], *, now: datetime | None = None) -> str:
+    """A value that JSON lacks, such as a date from Parquet, reaches the template as text."""
+    request = [template, variables, (now or datetime.now()).isoformat()]
+    try:
+        reply = _worker.ask(json.dumps(request, default=str))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise UserError(f"the conversation cannot be given to a chat template: {error}") from None
     if "error" in reply:
         raise UserError(f"the chat template failed: {reply['error']}")
     return reply["text"]

@@ -47,7 +47,10 @@ def parquet(records):
 
 
 def values(path, **fields):
-    return [item.value for item in read([DataFile(Path(path))], RowShapes(fields), "Reading")]
+    shapes = RowShapes(fields)
+    found = [item.value for item in read([DataFile(Path(path))], shapes, "Reading")]
+    shapes.remarks.show()
+    return found
 
 
 EXPECTED = [chat(("user", question), ("assistant", answer)) for question, answer in PAIRS]
@@ -132,7 +135,7 @@ BROKEN = {
     ),
     "tools.jsonl": (
         [{"messages": EXPECTED[0], "tools": [{"name": "f"}]}],
-        ":1: `tools` is not supported",
+        ":1: this chat template would leave out `tools`",
     ),
     "array.json": (f'[\n{GOOD},\n{{"answer": "b"}}]', ":4: expected the fields"),
     "cut.json": (f"[\n{GOOD},", ":3: the array is never closed"),
@@ -241,7 +244,7 @@ def test_tool_calls_reach_the_template_as_objects_however_they_were_saved(write)
             values(write("bad.jsonl", [calling(calls)]))
 
 
-@pytest.mark.parametrize("extra", [{"question": "Who hoots?"}, {"history": [["Hello", "Hi"]]}])
+@pytest.mark.parametrize("extra", [{"question": "Who hoots?"}, {"answer": "An owl."}])
 def test_a_part_of_the_prompt_that_is_not_read_is_named_once(write, caplog, extra):
     row = {"instruction": "Answer.", "input": "", "output": "The owl.", "id": 7}
     path = write(
@@ -250,7 +253,8 @@ def test_a_part_of_the_prompt_that_is_not_read_is_named_once(write, caplog, extr
     values(path, prompt="instruction")
     assert not caplog.text
     values(path)
-    assert caplog.text.count("is not read") == 1 and f"rows.jsonl:2: `{min(extra)}`" in caplog.text
+    assert caplog.text.count("is not read") == 1
+    assert f"rows.jsonl:2 (and 1 more): `{min(extra)}`" in caplog.text
 
 
 def test_unicode_line_separators_do_not_end_a_row(write):

@@ -62,15 +62,15 @@ def test_transformers_renders_a_saved_template_as_we_do(byte_tokenizer, transfor
 )
 def test_a_bad_template_is_stopped_and_the_next_one_renders(template, message):
     with pytest.raises(UserError, match=message):
-        render(template, messages=[])
-    assert render("{{ word }}", word="fine") == "fine"
+        render(template, {"messages": []})
+    assert render("{{ word }}", {"word": "fine"}) == "fine"
 
 
 def test_threads_get_their_own_replies():
     texts = [str(number) * 20_000 for number in range(50)]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda text: render("{{ text }}", text=text), texts)) == texts
+        assert list(pool.map(lambda text: render("{{ text }}", {"text": text}), texts)) == texts
 
 
 def test_a_template_is_told_the_true_date():
-    assert str(date.today()) <= render("{{ strftime_now('%Y-%m-%d') }}") <= str(date.today())
+    assert str(date.today()) <= render("{{ strftime_now('%Y-%m-%d') }}", {}) <= str(date.today())
