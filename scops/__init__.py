@@ -6,9 +6,18 @@ from scops.errors import UserError
 from scops.runtime import configure_jax
 
 if TYPE_CHECKING:
-    from scops.api import Model, load, load_config, plot, train
+    from scops.api import Model, export_model, load, load_config, plot, train
 
-__all__ = ["Model", "UserError", "configure_jax", "load", "load_config", "plot", "train"]
+__all__ = [
+    "Model",
+    "UserError",
+    "configure_jax",
+    "export_model",
+    "load",
+    "load_config",
+    "plot",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

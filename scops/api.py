@@ -1,4 +1,4 @@
-"""The Python interface: the packages below, tied together as the commands tie them."""
+"""The Python interface. The commands are a thin layer over it."""
 
 import logging
 import textwrap
@@ -8,25 +8,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
 from model import Transformer
-from pallas_ops.dispatch import UnsupportedError
+from pallas_ops.dispatch import Kernels, device_obstacle, dtype_obstacle
 from scops import generation
 from scops.config import Config, TrainConfig, load_config
 from scops.data import open_evaluation
-from scops.errors import UserError
-from scops.formats import load_model, resolve_dtype
+from scops.errors import UserError, as_user_errors
+from scops.formats import LoadedModel, load_model, resolve_dtype
 from scops.generation import Completion, Engine, Prompt, Sampling, Score
 from scops.generation.evaluation import window_length, windows
 from scops.inspection.curves import plot
+from scops.inspection.exports import ExportReport, export_and_check
 from scops.text.display import printable
 from scops.text.tokenizer import Message, Tokenizer
 
 if TYPE_CHECKING:
     from scops.training.loop import Snapshot
+    from scops.training.objective import Loss
     from scops.training.optimizer import Optimizer
-    from scops.training.step import Loss
 
-__all__ = ["Model", "load", "load_config", "plot", "train"]
+__all__ = ["Model", "export_model", "load", "load_config", "plot", "train"]
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +50,7 @@ class Model:
         """Continue a text or answer a conversation. It takes the options of `complete`."""
         return self.complete([prompt], **options)[0].text
 
+    @as_user_errors()
     def complete(
         self,
         prompts: Sequence[str | Sequence[Message]],
@@ -53,7 +59,7 @@ class Model:
         stop: str | Sequence[str] = (),
         **sampling: Any,
     ) -> list[Completion]:
-        """As one batch. Greedy, unless `sampling` gives a `temperature`, with `top_k`, `top_p`, `min_p` or `seed`."""
+        """As one batch. It is greedy, unless `sampling` gives a temperature."""
         if isinstance(prompts, str) or not all(map(_is_prompt, prompts)):
             raise UserError(
                 "generate takes a text or a list of messages, and complete takes a list of those"
@@ -61,7 +67,7 @@ class Model:
         encoded = [Prompt.of(prompt, self.tokenizer) for prompt in prompts]
         stops = [stop] if isinstance(stop, str) else stop
         return generation.complete(
-            self._engine,
+            self.engine,
             self.tokenizer,
             encoded,
             Sampling(**sampling),
@@ -69,23 +75,35 @@ class Model:
             stops=stops,
         )
 
+    @as_user_errors()
     def score(self, text: str, *, seq_len: int | None = None) -> Score:
         """The mean loss of every token after the first."""
         batches = windows(self.tokenizer.encode(text), window_length(seq_len, self.transformer))
         return generation.evaluate(self.transformer, self.variables, batches)
 
+    @as_user_errors()
     def score_file(self, path: str | Path, *, seq_len: int | None = None) -> Score:
         """As `scops eval` does: of a text, or of the replies in conversations."""
         data = open_evaluation(
             str(path), self.tokenizer, seq_len=window_length(seq_len, self.transformer)
         )
-        return generation.evaluate(self.transformer, self.variables, data.batches(1))
+        console = Console(stderr=True)
+        batches = track(
+            data.batches(1),
+            "Scoring",
+            data.rows,
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        return generation.evaluate(self.transformer, self.variables, batches)
 
     @cached_property
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
         return Engine(self.transformer, self.variables, self.tokenizer.vocab_size)
 
 
+@as_user_errors()
 def load(
     source: str | Path,
     *,
@@ -94,16 +112,64 @@ def load(
     quantize: str | None = None,
     kernels: str = "auto",
 ) -> Model:
-    """Load a run folder, a Hugging Face folder, a hub id, a GGUF file or `hub-id:file.gguf`."""
-    compute_dtype = resolve_dtype(dtype)
-    loaded = load_model(source, dtype=compute_dtype, adapter=adapter, quantize=quantize)
+    """Load a run, a Hugging Face folder, a GGUF file, or any of those from the Hub."""
+    loaded, transformer = load_weights(source, dtype, adapter, quantize, kernels)
     if loaded.tokenizer is None:
         raise UserError(
-            f"{source} has no tokenizer; scops.formats.load_model loads its weights alone"
+            f"{source} has no tokenizer, so it cannot read or write text; "
+            "scops.formats.load_model loads its weights alone"
         )
-    return Model(loaded.transformer(compute_dtype, kernels), loaded.variables, loaded.tokenizer)
+    return Model(transformer, loaded.variables, loaded.tokenizer)
 
 
+def load_weights(
+    source: str | Path, dtype: str, adapter: str | Path | None, quantize: str | None, kernels: str
+) -> tuple[LoadedModel, Transformer]:
+    """As `load`, for what needs no tokenizer."""
+    resolved = compute_dtype(dtype, kernels)
+    loaded = load_model(source, dtype=resolved, adapter=adapter, quantize=quantize)
+    return loaded, loaded.transformer(resolved, kernels)
+
+
+def compute_dtype(dtype: str, kernels: str) -> np.dtype:
+    """The named dtype, once it is known that the kernels can run in it on this device."""
+    resolved = resolve_dtype(dtype)
+    is_named = Kernels(kernels) in (Kernels.PALLAS, Kernels.TRITON)
+    if is_named and (obstacle := device_obstacle(kernels) or dtype_obstacle(resolved)):
+        raise UserError(f"kernels: {kernels} {obstacle}")
+    return resolved
+
+
+@as_user_errors()
+def export_model(
+    source: str | Path,
+    out: str | Path,
+    *,
+    quantize: str | None = None,
+    adapter: str | Path | None = None,
+    adapter_only: bool = False,
+    force: bool = False,
+    dtype: str = "auto",
+    kernels: str = "auto",
+) -> ExportReport:
+    """Write a GGUF file if `out` ends in .gguf, and a Hugging Face folder otherwise.
+
+    The result is read back and compared with its source, in `dtype`. Without `quantize`, that is
+    also the type of the written weights.
+    """
+    return export_and_check(
+        source,
+        Path(out).expanduser(),
+        target=quantize or (None if dtype.lower() == "auto" else dtype),
+        adapter=adapter,
+        adapter_only=adapter_only,
+        force=force,
+        dtype=compute_dtype(dtype, kernels),
+        kernels=kernels,
+    )
+
+
+@as_user_errors()
 def train(
     config: Config,
     *,
@@ -115,7 +181,7 @@ def train(
 
     `optimizer` is an optax optimizer, or a function that makes one from the config's schedule.
     `loss(transformer, variables, batch)` gives the sum, not the mean, over the batch's targets.
-    `on_validation(step, model)` must not keep the model, whose variables the next step overwrites.
+    `on_validation(step, model)` must not keep the model: the next step overwrites its variables.
     """
     from scops import training  # It brings optax and orbax, which generation can do without.
 
@@ -132,7 +198,7 @@ def train(
 
 
 def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
-    """The seed stays the same, so that what changes from one validation to the next is the model."""
+    """The seed stays the same, so that only the model changes from one validation to the next."""
     given = settings.sample_prompts or []
     for text in [given] if isinstance(given, str) else given:
         prompt: Any = [{"role": "user", "content": text}] if as_chat else text
@@ -140,7 +206,7 @@ def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
             sample = model.generate(
                 prompt, max_tokens=settings.sample_tokens, temperature=SAMPLE_TEMPERATURE
             )
-        except (UserError, UnsupportedError) as error:  # No sample is worth the run.
+        except UserError as error:  # No sample is worth the run.
             logger.warning("No sample for %r: %s", textwrap.shorten(text, 60), error)
         else:
             logger.info(

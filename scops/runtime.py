@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-# Left to itself XLA times its own matmul kernels against cuBLAS's for every shape, which makes compiling slow.
+# XLA would time its own matmuls against cuBLAS's for every shape, which makes compiling slow.
 CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
 
 
@@ -22,21 +22,18 @@ def host_memory() -> int:
 
 
 def configure_jax() -> None:
-    """Keep compiled programs between runs, and let a run use the whole GPU. The user's own settings win."""
+    """Keep compiled programs between runs, and use the whole GPU. The user's own settings win."""
     import jax
 
-    # Memory is still taken in one piece, which cannot fragment. The rest is for CUDA's own graphs and libraries.
-    if (
-        "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ
-    ):  # JAX refuses to find both of its names set.
+    # Memory is taken in one piece, which cannot fragment. The rest is for CUDA's own use.
+    # The setting has two names, and JAX refuses to find both.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.94")
-    os.environ.setdefault(
-        "TRITON_DEFAULT_FP_FUSION", "1"
-    )  # It is Triton's default, but 3.9 warns if it is not set.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # The default, but Triton 3.9 warns.
     settings = {
         "jax_compilation_cache_dir": str(cache_folder() / "compiled"),
         "jax_persistent_cache_min_compile_time_secs": 0.1,
-        # A Mosaic kernel's cache key holds its source locations: leave out the folder and the callers.
+        # A Mosaic kernel's cache key holds source locations: leave out folders and callers.
         "jax_hlo_source_file_canonicalization_regex": r".*[/\\]",
         "jax_traceback_in_locations_limit": 0,
     }

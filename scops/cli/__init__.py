@@ -1,4 +1,4 @@
-"""The `scops` command. Its modules import JAX only inside their commands, so that `--help` answers at once."""
+"""The `scops` command. JAX is imported only inside a command, so that `--help` answers at once."""
 
 import io
 import sys
@@ -15,7 +15,7 @@ from scops.cli.plot import plot
 from scops.cli.profile import profile
 from scops.cli.trace import trace
 from scops.cli.train import train
-from scops.errors import UserError
+from scops.errors import UserError, as_user_errors
 
 __all__ = ["main"]
 
@@ -31,7 +31,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def main(args: Sequence[str] | None = None, *, command: str | None = None) -> None:
-    """Run `scops`, or with `command` that one alone, as train.py and infer.py do. Ends with SystemExit."""
+    """Run `scops`, or one `command` alone, as train.py and infer.py do. Ends with SystemExit."""
     app = typer.Typer(
         help="Train, tune and run Llama and Qwen models.",
         no_args_is_help=True,
@@ -42,10 +42,11 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
     for name in [command] if command else COMMANDS:
         app.command(name)(COMMANDS[name])
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model may write what the locale cannot. Line by line, a failed write is met here and not as Python exits.
+        # A model may write characters that the locale lacks. With line buffering, a failed write
+        # is met here, and not as Python exits.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        with notices_on_stderr():
+        with notices_on_stderr(), as_user_errors():
             typer.main.get_command(app).main(args)
     except UserError as error:
         _fail(str(error))
@@ -55,19 +56,7 @@ def main(args: Sequence[str] | None = None, *, command: str | None = None) -> No
         except OSError:
             discard(sys.stdout)
             _fail(f"standard output: {error.strerror}")
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except ValueError as error:
-        from pallas_ops.dispatch import UnsupportedError
-
-        if not isinstance(error, UnsupportedError):
-            raise
         _fail(str(error))
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):  # JAX has no narrower type for it.
-            raise
-        _fail(
-            f"out of device memory; quantize the model, or use smaller batches or fewer tokens\n{error}"
-        )
 
 
 def _fail(message: str) -> NoReturn:

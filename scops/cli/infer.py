@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, load, tokenizer_of
+import scops
+from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize
 from scops.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -60,10 +61,12 @@ def infer(
 ) -> None:
     """Generate text, or chat.
 
-    With no --prompt, --chat or --prompts, a terminal gets an interactive chat and a pipe is read as the prompt.
+    With no --prompt, --chat or --prompts, a terminal gets an interactive chat, and a pipe is read
+    as the prompt.
     """
+    scops.configure_jax()
     from scops.cli.session import Session
-    from scops.generation import Engine, Sampling
+    from scops.generation import Sampling
 
     sampling = Sampling(
         temperature, top_k, top_p, min_p, secrets.randbits(31) if seed is None else seed
@@ -74,10 +77,8 @@ def infer(
             "--system needs a conversation: use --chat, or give each row of --prompts messages"
         )
 
-    loaded, transformer = load(model, dtype, adapter, quantize, kernels)
-    tokenizer = tokenizer_of(loaded)
-    engine = Engine(transformer, loaded.variables, tokenizer.vocab_size)
-    session = Session(engine, tokenizer, sampling, max_tokens, stop or (), system, as_json)
+    loaded = scops.load(model, dtype=dtype, adapter=adapter, quantize=quantize, kernels=kernels)
+    session = Session(loaded, sampling, max_tokens, stop or (), system, as_json)
     if sources:
         session.answer(sources, batch_size)
     else:
@@ -85,7 +86,7 @@ def infer(
 
 
 def _sources(prompt: str | None, chat: str | None, file: Path | None) -> dict[str, Any]:
-    """Each text or conversation under the name that an error would give it; none for an interactive chat."""
+    """Each prompt under the name that an error would give it; none for an interactive chat."""
     from scops.generation.prompt_file import read_prompts
 
     if sum(given is not None for given in (prompt, chat, file)) > 1:

@@ -10,7 +10,7 @@ from typing import TextIO
 
 
 def notify(message: str) -> None:
-    """A message that cannot be shown is dropped: Ctrl-C ends the `tee` after a run too, and the run must still save."""
+    """Drops a message that cannot be shown: a run must still save after Ctrl-C ends its `tee`."""
     try:
         # Looked up each time, since a progress bar swaps sys.stderr to print above itself.
         print(message, file=sys.stderr)
@@ -19,14 +19,14 @@ def notify(message: str) -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """Point a broken stream at nothing. Python would otherwise fail on its buffer once more, as it exits."""
+    """Point a broken stream at nothing, or Python would fail on its buffer again as it exits."""
     with Path(os.devnull).open("wb") as nothing:
         os.dup2(nothing.fileno(), stream.fileno())
 
 
 @contextlib.contextmanager
 def kernel_notices_held() -> Iterator[None]:
-    """Decoding chooses its kernels after the first token is out, and must not say so in the middle of the text."""
+    """Decoding chooses its kernels after the first token, and must not say so in mid-text."""
     logger = logging.getLogger("pallas_ops")
     held: list[logging.LogRecord] = []
 
@@ -51,13 +51,12 @@ class _Stderr(logging.Handler):
 
 @contextlib.contextmanager
 def notices_on_stderr() -> Iterator[None]:
-    handler, loggers = _Stderr(), [logging.getLogger(name) for name in ("scops", "pallas_ops")]
+    handler = _Stderr()
+    loggers = [logging.getLogger(name) for name in ("scops", "pallas_ops")]
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
-        logger.propagate = (
-            False  # A library may give the root a handler, which would say everything twice.
-        )
+        logger.propagate = False  # A library's handler on the root would say everything twice.
     try:
         yield
     finally:

@@ -1,15 +1,14 @@
 """`scops profile`"""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from scops.cli.options import Adapter, Dtype, Json, Kernels, Quantize, load
-from scops.cli.tables import table
+import scops
+from scops.cli.options import Adapter, Dtype, Json, Kernels, Quantize
+from scops.cli.output import print_json, table
 from scops.errors import UserError
-from scops.runtime import configure_jax
 
 if TYPE_CHECKING:
     from scops.inspection.profile import Profile, Row
@@ -50,38 +49,35 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Show where a training or decode step spends time and memory."""
-    configure_jax()
-    from scops.config import load_config
+    scops.configure_jax()
+    from scops.api import load_weights
     from scops.generation import Engine, Sampling
     from scops.inspection import profile as profiling
     from scops.inspection.workloads import decode_step, training_step
 
     def training() -> "Workload":
-        if (batch_size, dtype, kernels) != (1, "auto", "auto") or any(
-            (context, temperature, adapter, quantize)
-        ):
+        are_defaults = (batch_size, dtype, kernels) == (1, "auto", "auto")
+        if not are_defaults or context or temperature or adapter or quantize:
             raise UserError(
-                "those options are for a MODEL; change a config with KEY=VALUE, as in model.kernels=xla"
+                "those options are for a MODEL; "
+                "change a config with KEY=VALUE, as in model.kernels=xla"
             )
-        return training_step(load_config(target, overrides or ()))
+        return training_step(scops.load_config(target, overrides or ()))
 
     def decoding() -> "Workload":
         if overrides:
             raise UserError(
                 f"{target} is neither a config file nor a recipe, so it cannot take {overrides[0]}"
             )
-        sampling, (loaded, transformer) = (
-            Sampling(temperature),
-            load(target, dtype, adapter, quantize, kernels),
-        )
-        engine = Engine(
-            transformer, loaded.variables, loaded.tokenizer.vocab_size if loaded.tokenizer else None
-        )
+        sampling = Sampling(temperature)
+        loaded, transformer = load_weights(target, dtype, adapter, quantize, kernels)
+        vocab_size = loaded.tokenizer.vocab_size if loaded.tokenizer else None
+        engine = Engine(transformer, loaded.variables, vocab_size)
         filled = context or min(DEFAULT_CONTEXT, loaded.config.max_length // 2)
         return decode_step(engine, sampling, rows=batch_size, context=filled)
 
     result = profiling.profile(training if _is_config(target) else decoding, out.expanduser())
-    print(_as_json(result) if as_json else _as_text(result))
+    (_print_json if as_json else _print_text)(result)
 
 
 def _is_config(target: str) -> bool:
@@ -95,38 +91,44 @@ def _is_config(target: str) -> bool:
     )
 
 
-def _as_json(result: "Profile") -> str:
-    tables = {
+def _print_json(result: "Profile") -> None:
+    nested = {
         "layers": [row._asdict() for row in result.layers],
         "ops": [row._asdict() for row in result.ops],
+        "limits": result.limits._asdict(),
+        "trace": str(result.trace),
     }
-    return json.dumps(
-        result._asdict() | tables | {"limits": result.limits._asdict(), "trace": str(result.trace)}
-    )
+    print_json(result._asdict() | nested)
 
 
-def _as_text(result: "Profile") -> str:
+def _print_text(result: "Profile") -> None:
     from scops.inspection.profile import Row
     from scops.training.memory import in_units
 
-    total, (flops, bandwidth) = Row.total("total", result.layers), result.limits
-    ops, rest = result.ops[:OPS_SHOWN], result.ops[OPS_SHOWN:]
-    ops += [Row.total(f"{len(rest)} more", rest)] if rest else []
-    columns = "calls", "ms", "share", "TFLOP/s", "GB/s", "FLOP/byte", "of limit"
-    graphs = f"{result.kernels_in_graphs:,.0f} of them replay in {result.graphs:.3g} CUDA graph launch(es)"
-    lines = [
+    total = Row.total("total", result.layers)
+    ops = result.ops[:OPS_SHOWN]
+    if rest := result.ops[OPS_SHOWN:]:
+        ops.append(Row.total(f"{len(rest)} more", rest))
+    columns = "calls", "ms", "share", "TFLOP/s", "GB/s", "FLOP/byte", "of roofline"
+    graphs = (
+        f"{result.kernels_in_graphs:,.0f} of them replay "
+        f"in {result.graphs:.3g} CUDA graph launch(es)"
+    )
+    memory = ", ".join(f"{kind} {in_units(size)}" for kind, size in result.memory.items())
+    flops, bandwidth = result.limits
+    print(
         f"{result.title}, on the {result.device}.\n",
         table(("layer", *columns), (_cells(row, total) for row in [*result.layers, total])) + "\n",
         table(("op", *columns), (_cells(row, total) for row in ops)) + "\n",
-        f"Step     {1e3 * result.step_seconds:,.3f} ms untraced, {result.tokens / result.step_seconds:,.0f} tokens/s; "
+        f"Step     {1e3 * result.step_seconds:,.3f} ms untraced, "
+        f"{result.tokens / result.step_seconds:,.0f} tokens/s; "
         f"the traced kernels add up to {total.seconds / result.step_seconds:.0%} of that",
         f"Kernels  {result.kernels:,.0f} a step; {graphs if result.graphs else 'no CUDA graph'}",
-        f"Memory   {', '.join(f'{kind} {in_units(size)}' for kind, size in result.memory.items())}; "
-        f"the process's peak {in_units(result.peak_memory)}",
-        f"Limits   {flops / 1e12:.3g} TFLOP/s and {bandwidth / 1e9:,.0f} GB/s, measured just now",
+        f"Memory   {memory}; the process's peak {in_units(result.peak_memory)}",
+        f"Roofline {flops / 1e12:.3g} TFLOP/s and {bandwidth / 1e9:,.0f} GB/s, measured just now",
         f"Trace    {result.trace.parent}",
-    ]
-    return "\n".join(lines)
+        sep="\n",
+    )
 
 
 def _cells(row: "Row", total: "Row") -> list[str]:

@@ -3,23 +3,23 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from scops.api import Model
 from scops.cli.notices import kernel_notices_held
+from scops.cli.output import print_json
 from scops.errors import UserError
-from scops.generation import Completion, Engine, Prompt, Sampling, complete
-from scops.text.tokenizer import Message, Tokenizer
+from scops.generation import Completion, Prompt, Sampling, complete
+from scops.text.tokenizer import Message
 
 logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class Session:
-    engine: Engine
-    tokenizer: Tokenizer
+    model: Model
     sampling: Sampling
     max_tokens: int
     stops: Sequence[str]
@@ -39,18 +39,16 @@ class Session:
             return
         for batch in itertools.batched(prompts, batch_size):
             for prompt, completion in zip(batch, self._complete(batch), strict=True):
-                print(
-                    _json(completion)
-                    if self.as_json
-                    else self._lead(prompt) + completion.text + "\n",
-                    flush=True,
-                )
+                if self.as_json:
+                    print_json(dataclasses.asdict(completion))
+                else:
+                    print(self._lead(prompt) + completion.text + "\n", flush=True)
 
     def converse(self) -> None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` line editing and history)
 
-        logger.info("Ctrl-C stops a reply, /clear starts afresh and Ctrl-D leaves.")
+        logger.info("Ctrl-C stops a reply, /clear starts over and Ctrl-D leaves.")
         history: list[Message] = []
         while (line := _ask()) is not None:
             if line.strip() == "/clear":
@@ -65,8 +63,9 @@ class Session:
                     logger.info("Stopped, and left out of the conversation.")
 
     def _reply(self, messages: list[Message]) -> list[Message]:
-        """The conversation with its reply. The oldest turns give way when the context has too little room for one."""
-        context, count = self.engine.model.config.max_length, len(messages)
+        """The conversation with its reply. The oldest turns go if the reply would not fit."""
+        context = self.model.transformer.config.max_length
+        count = len(messages)
         longest = context - min(self.max_tokens, context // 4)
         while len(messages) > 1 and len(self._encode(messages).ids) > longest:
             messages = messages[2:]
@@ -77,20 +76,20 @@ class Session:
 
     def _encode(self, source: str | Sequence[Message]) -> Prompt:
         if isinstance(source, str):
-            return Prompt.of(source, self.tokenizer)
+            return Prompt.of(source, self.model.tokenizer)
         if self.system is not None and source[0]["role"] != "system":
             source = [{"role": "system", "content": self.system}, *source]
-        return Prompt.of(source, self.tokenizer)
+        return Prompt.of(source, self.model.tokenizer)
 
     def _prompt(self, source: str | Sequence[Message]) -> Prompt:
         prompt = self._encode(source)
-        self.engine.room_after(prompt.ids, self.max_tokens)
+        self.model.engine.remaining_after(prompt.ids, self.max_tokens)
         return prompt
 
     def _stream(self, prompt: Prompt) -> Completion:
         if self.as_json:
             [completion] = self._complete([prompt])
-            print(_json(completion), flush=True)
+            print_json(dataclasses.asdict(completion))
             return completion
         has_begun = False
 
@@ -98,10 +97,9 @@ class Session:
             nonlocal has_begun
             if not has_begun:
                 until_the_end.enter_context(kernel_notices_held())
-                until_the_end.callback(
-                    print, flush=True
-                )  # However the reply ends, its line does first.
-                piece, has_begun = self._lead(prompt) + piece, True
+                until_the_end.callback(print, flush=True)  # End the line, even after an error.
+                piece = self._lead(prompt) + piece
+                has_begun = True
             print(piece, end="", flush=True)
 
         with contextlib.ExitStack() as until_the_end:
@@ -116,8 +114,8 @@ class Session:
         # Each prompt has a seed of its own, however the batches fall.
         self.sampling = dataclasses.replace(sampling, seed=sampling.seed + len(prompts))
         return complete(
-            self.engine,
-            self.tokenizer,
+            self.model.engine,
+            self.model.tokenizer,
             prompts,
             sampling,
             max_tokens=self.max_tokens,
@@ -129,7 +127,8 @@ class Session:
         """A reader sees a continuation after its prompt. A pipe gets the new text alone."""
         if prompt.is_chat or not sys.stdout.isatty():
             return ""
-        return f"\033[2m{self.tokenizer.decode(prompt.ids[self.tokenizer.adds_bos :])}\033[0m"
+        tokenizer = self.model.tokenizer
+        return f"\033[2m{tokenizer.decode(prompt.ids[tokenizer.adds_bos :])}\033[0m"  # dimmed
 
     def _summary(self, completion: Completion) -> str:
         parts = [
@@ -147,10 +146,6 @@ class Session:
         return f"[{', '.join(parts)}]"
 
 
-def _json(completion: Completion) -> str:
-    return json.dumps(dataclasses.asdict(completion))
-
-
 def _ask() -> str | None:
     """The user's next line, or None when they leave."""
     try:
@@ -158,9 +153,7 @@ def _ask() -> str | None:
             return input("\n> ")
         print("\n> ", end="", file=sys.stderr, flush=True)
         return input()
-    except (
-        KeyboardInterrupt
-    ):  # As in a shell: one that comes just after a reply must not cost the conversation.
+    except KeyboardInterrupt:  # One that just misses a reply must not cost the conversation.
         return ""
     except EOFError:
         print(file=sys.stderr)

@@ -1,30 +1,15 @@
 """`scops trace`"""
 
-import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
-from scops.cli.options import (
-    Adapter,
-    Dtype,
-    Json,
-    Kernels,
-    Model,
-    Quantize,
-    load,
-    not_empty,
-    prepare,
-    tokenizer_of,
-)
-from scops.cli.tables import table
+import scops
+from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize, not_empty
+from scops.cli.output import print_json, table
 from scops.errors import UserError
-
-if TYPE_CHECKING:
-    from scops.inspection.states import States
-    from scops.text import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -64,119 +49,67 @@ def trace(
         raise UserError("give one of --prompt and --chat")
     if save and save.suffix != ".npz":
         raise UserError(f"--save needs a name that ends in .npz, not {save}")
-    other_dtype, other_kernels = against_dtype or dtype, against_kernels or kernels
-    prepare(other_dtype, other_kernels, "--against-kernels" if against_kernels else "--kernels")
+    scops.configure_jax()
+    from scops.api import compute_dtype, load_weights
     from scops.generation import Prompt
-    from scops.inspection.states import capture
+    from scops.inspection.states import capture, findings, save_arrays
+
+    other_dtype = against_dtype or dtype
+    other_kernels = against_kernels or kernels
+    compute_dtype(other_dtype, other_kernels)  # A mistake here should not wait for the first model.
 
     source: Any = prompt if chat is None else [{"role": "user", "content": chat}]
-    loaded, transformer = load(model, dtype, adapter, quantize, kernels)
-    tokenizer = tokenizer_of(loaded)
+    first = scops.load(model, dtype=dtype, adapter=adapter, quantize=quantize, kernels=kernels)
+    tokenizer = first.tokenizer
     ids = Prompt.of(source, tokenizer).ids
-    states, reference = capture(transformer, loaded.variables, ids), None
+    states = capture(first.transformer, first.variables, ids)
 
+    reference = None
     if against or against_kernels or against_dtype:
-        shape = _shape(loaded.config)
-        del loaded  # One model at a time on the device.
+        shape = _shape(first.transformer.config)
+        del first  # One model at a time on the device.
         changes = (None, None) if against else (adapter, quantize)
-        loaded, transformer = load(against or model, other_dtype, *changes, other_kernels)
-        if _shape(loaded.config) != shape:
-            raise UserError(f"{model} has {shape}, but {against} has {_shape(loaded.config)}")
-        if loaded.tokenizer and Prompt.of(source, loaded.tokenizer).ids != ids:
+        other, transformer = load_weights(against or model, other_dtype, *changes, other_kernels)
+        if _shape(other.config) != shape:
+            raise UserError(f"{model} has {shape}, but {against} has {_shape(other.config)}")
+        if other.tokenizer and Prompt.of(source, other.tokenizer).ids != ids:
             logger.warning(
                 "%s would tokenize the prompt differently. Both are given the tokens of %s.",
                 against,
                 model,
             )
-        reference = capture(transformer, loaded.variables, ids)
+        reference = capture(transformer, other.variables, ids)
 
     if save:
-        _save(save.expanduser(), ids, states, reference)
-    result = {"prompt_ids": ids} | _findings(states, reference, tokenizer, top)
-    # JSON has no NaN or infinity, so they become null.
-    print(
-        json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
-        if as_json
-        else _as_text(result)
-    )
+        save_arrays(save.expanduser(), ids, states, reference)
+    result = {"prompt_ids": ids} | findings(states, reference, tokenizer, top)
+    (print_json if as_json else _print_text)(result)
 
 
 def _shape(config: Any) -> str:
     return f"{config.layers} layers of width {config.width} and a vocabulary of {config.vocab_size}"
 
 
-def _findings(
-    states: "States", reference: "States | None", tokenizer: "Tokenizer", top: int
-) -> dict[str, Any]:
-    import numpy as np
-
-    from scops.generation.compare import distance
-    from scops.inspection.states import describe, differ
-
-    layers = [
-        {"name": name}
-        | describe(state)
-        | (differ(state, reference.hidden[name]) if reference else {})
-        for name, state in states.hidden.items()
-    ]
-    ours, theirs = states.log_probabilities, reference.log_probabilities if reference else None
-    likeliest = (
-        np.argsort(-ours[-1], kind="stable")[:top].tolist() if np.isfinite(ours[-1]).any() else []
-    )
-    predictions = [
-        {
-            "id": token,
-            "text": tokenizer.decode([token]),
-            "probability": float(np.exp(ours[-1, token])),
-        }
-        | ({} if theirs is None else {"against": float(np.exp(theirs[-1, token]))})
-        for token in likeliest
-    ]
-    return {"layers": layers, "predictions": predictions} | (
-        {} if theirs is None else distance(theirs, ours)._asdict()
-    )
-
-
-def _save(path: Path, ids: list[int], states: "States", reference: "States | None") -> None:
-    import numpy as np
-
-    arrays: dict[str, Any] = {"prompt_ids": ids, **states.hidden, "logits": states.logits}
-    if reference:
-        arrays |= {
-            f"against/{name}": array
-            for name, array in (reference.hidden | {"logits": reference.logits}).items()
-        }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    np.savez(path, **arrays)
-
-
-def _as_text(result: dict[str, Any]) -> str:
-    def tabulated(rows: list[dict[str, Any]], text_column: int) -> str:
-        cells = [[_cell(name, value) for name, value in row.items()] for row in rows]
-        return table(
-            [name.replace("_", " ") for name in rows[0]], cells, text_columns=[text_column]
-        )
-
-    parts = [f"{len(result['prompt_ids'])} tokens.", tabulated(result["layers"], 0)]
-    parts.append(
-        tabulated(result["predictions"], 1)
-        if result["predictions"]
-        else "The last logits are not finite."
-    )
+def _print_text(result: dict[str, Any]) -> None:
+    print(f"{len(result['prompt_ids'])} tokens.\n\n{_table(result['layers'], 0)}\n")
+    predictions = result["predictions"]
+    print(_table(predictions, 1) if predictions else "The last logits are not finite.")
     if "kl" in result:
-        parts.append(
-            f"KL {result['kl']:.3g} nats a token; the same top prediction at {result['top1_agreement']:.1%}."
+        print(
+            f"\nKL {result['kl']:.3g} nats a token; "
+            f"the same top prediction at {result['top1_agreement']:.1%}."
         )
-    return "\n\n".join(parts)
+
+
+def _table(rows: list[dict[str, Any]], text_column: int) -> str:
+    header = [name.replace("_", " ") for name in rows[0]]
+    cells = [[_cell(name, value) for name, value in row.items()] for row in rows]
+    return table(header, cells, text_column=text_column)
 
 
 def _cell(name: str, value: Any) -> str:
     if name in ("probability", "against"):
         return f"{value:.2%}"
-    return (
-        repr(value)
-        if name == "text"
-        else f"{value:.4g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if name == "text":
+        return repr(value)
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from scops.runtime import configure_jax
+import scops
 
 
 def train(
@@ -24,10 +24,11 @@ def train(
     ] = False,
 ) -> None:
     """Pretrain or fine-tune a model. The same command again resumes the run."""
-    configure_jax()
-    from scops.config import load_config
+    scops.configure_jax()
+    settings = scops.load_config(config, overrides or ())
+    if dry_run:
+        from scops import training
 
-    settings = load_config(config, overrides or ())
-    from scops import api, training
-
-    (training.dry_run if dry_run else api.train)(settings)
+        training.dry_run(settings)
+    else:
+        scops.train(settings)

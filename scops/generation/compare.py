@@ -12,10 +12,8 @@ from model import Transformer
 from scops.formats import LoadedModel
 
 PROBE_LENGTH = 512
-PROBE_TOPICS = (
-    "execmodel",
-    "objects",
-)  # Chapters of Python's language reference: real prose that needs no download.
+# Chapters of Python's language reference: real prose that needs no download.
+PROBE_TOPICS = ("execmodel", "objects")
 
 
 class Distance(NamedTuple):
@@ -40,7 +38,7 @@ def probe_tokens(model: LoadedModel) -> np.ndarray:
 def predict(
     model: LoadedModel, tokens: np.ndarray, dtype: DTypeLike, kernels: str = "auto"
 ) -> np.ndarray:
-    """Log-probabilities [length, vocabulary]. They are on the host, so two models need not fit on the device."""
+    """Log-probabilities [length, vocabulary], on the host: the device may not hold two models."""
     return np.asarray(
         _log_probabilities(model.transformer(dtype, kernels), model.variables, tokens)
     )
@@ -60,6 +58,5 @@ def distance(reference: np.ndarray, other: np.ndarray) -> Distance:
         [np.exp(p, dtype=np.float64) @ (p - q) for p, q in zip(reference, other, strict=True)]
     )
     agreement = np.mean(reference.argmax(axis=1) == other.argmax(axis=1))
-    return Distance(
-        float(np.maximum(kl, 0)), float(agreement)
-    )  # Rounding can take a tiny KL below zero.
+    # Rounding can take a tiny KL below zero.
+    return Distance(float(np.maximum(kl, 0)), float(agreement))

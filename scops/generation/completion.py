@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from scops.errors import UserError
 from scops.generation.engine import Engine
+from scops.generation.row import Row
 from scops.generation.sampling import Sampling
 from scops.generation.text_stream import TextStream
 from scops.text.tokenizer import Message, Tokenizer
@@ -33,13 +34,10 @@ class Completion:
     ids: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: Literal["stop", "length"] = "length"
-    first_token_seconds: float = (
-        0.0  # This and `seconds` count from the batch's start, compiling included.
-    )
+    # These two count from the batch's start, compiling included.
+    first_token_seconds: float = 0.0
     seconds: float = 0.0
-    tokens_per_second: float | None = (
-        None  # of steady decoding; None for a row too short to show it
-    )
+    tokens_per_second: float | None = None  # of steady decoding, if the row was long enough
 
 
 def complete(
@@ -52,64 +50,39 @@ def complete(
     stops: Sequence[str] = (),
     on_text: Callable[[str], object] = lambda piece: None,
 ) -> list[Completion]:
-    """Generate for the prompts as one batch. `on_text` is given each piece of text as soon as it is certain."""
+    """Generate for the prompts as one batch. `on_text` gets each piece as soon as it is certain."""
     if "" in stops:
         raise UserError("a stop string cannot be empty")
+    texts = [TextStream(tokenizer, stops, mid_text=not prompt.is_chat) for prompt in prompts]
     rows = [
-        _Row(
-            Completion(prompt.ids, sampling.seed + index),
-            TextStream(tokenizer, stops, mid_text=not prompt.is_chat),
-            engine.room_after(prompt.ids, max_tokens),
-            tokenizer.stop_ids,
-        )
-        for index, prompt in enumerate(prompts)
+        Row(prompt.ids, engine.remaining_after(prompt.ids, max_tokens), tokenizer.stop_ids, text)
+        for prompt, text in zip(prompts, texts, strict=True)
     ]
-    start, ids = time.perf_counter(), [prompt.ids for prompt in prompts]
-    for chunk in engine.stream(ids, sampling, max_tokens=max_tokens, stop_ids=tokenizer.stop_ids):
+    completions = [Completion(row.prompt, sampling.seed + i, row.ids) for i, row in enumerate(rows)]
+    arrivals: list[list[_Arrival]] = [[] for _ in rows]
+    start = time.perf_counter()
+    for chunk in engine.run(rows, sampling):
         seconds = time.perf_counter() - start
-        for row, fresh in zip(rows, chunk, strict=True):
-            if not row.has_ended:
-                on_text(row.extend(fresh, seconds))
-        if all(row.has_ended for row in rows):
-            break
-    return [row.completion for row in rows]
+        for completion, text, arrived, ids in zip(completions, texts, arrivals, chunk, strict=True):
+            if ids:
+                arrived.append(_Arrival(len(completion.ids), seconds))
+                on_text(text.settled[len(completion.text) :])
+                completion.text = text.settled
+    for completion, row, arrived in zip(completions, rows, arrivals, strict=True):
+        completion.finish_reason = row.finish_reason or "length"
+        _record_timings(completion, arrived)
+    return completions
 
 
-@dataclass
-class _Row:
-    completion: Completion
-    stream: TextStream
-    room: int
-    stop_ids: Sequence[int]
-    arrivals: list[tuple[int, float]] = field(default_factory=list)  # tokens so far, and seconds
+class _Arrival(NamedTuple):
+    tokens: int  # so far
+    seconds: float
 
-    @property
-    def has_ended(self) -> bool:
-        return self.completion.finish_reason == "stop" or len(self.completion.ids) == self.room
 
-    def extend(self, fresh: list[int], seconds: float) -> str:
-        """Take new ids, and return the text that they settle."""
-        completion, text = self.completion, ""
-        for token in fresh:
-            completion.ids.append(token)
-            if token not in self.stop_ids:
-                text += self.stream.add(token)
-            if token in self.stop_ids or self.stream.stopped:
-                completion.finish_reason = "stop"
-                break
-        self.arrivals.append((len(completion.ids), seconds))
-        if self.has_ended:
-            text += self.stream.finish()
-            self._record_timings()
-        completion.text += text
-        return text
-
-    def _record_timings(self) -> None:
-        self.completion.first_token_seconds, self.completion.seconds = (
-            self.arrivals[0][1],
-            self.arrivals[-1][1],
-        )
-        # The second arrival waited for the decode loop to compile, and the last is cut short.
-        if len(steady := self.arrivals[1:-1]) > 1:
-            (tokens_before, start), (tokens, end) = steady[0], steady[-1]
-            self.completion.tokens_per_second = (tokens - tokens_before) / (end - start)
+def _record_timings(completion: Completion, arrivals: list[_Arrival]) -> None:
+    completion.first_token_seconds = arrivals[0].seconds
+    completion.seconds = arrivals[-1].seconds
+    # The second arrival waited for the decode loop to compile, and the last is cut short.
+    if len(arrivals) > 3:
+        first, last = arrivals[1], arrivals[-2]
+        completion.tokens_per_second = (last.tokens - first.tokens) / (last.seconds - first.seconds)

@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from model import KVCache, Transformer
-from pallas_ops.quantized import is_packed
+from pallas_ops.weights import map_packed, packed_weights
 from scops.errors import UserError
+from scops.generation.row import Row
 from scops.generation.sampling import NOT_FINITE, Sampler, Sampling, next_tokens
 from scops.runtime import CUBLAS_ONLY, host_memory
 
@@ -25,7 +27,7 @@ SMALLEST_CACHE = 512
 
 @dataclass(frozen=True, eq=False)
 class Engine:
-    """A model that generates. `vocab_size` keeps it off the spare rows that pad many models' embeddings."""
+    """A model that generates. `vocab_size` keeps it off the rows that pad many embeddings."""
 
     model: Transformer
     variables: Mapping[str, Any]
@@ -39,44 +41,39 @@ class Engine:
         max_tokens: int,
         stop_ids: Collection[int] = (),
     ) -> Iterator[list[list[int]]]:
-        """Continue the prompts as one batch, and yield each row's new ids as they come: one, then several at a time.
+        """Continue the prompts as one batch. Yields each row's new ids: one, then several at once.
 
         A row ends with a stop id, after `max_tokens`, or when it fills the model's context.
         """
-        room = [self.room_after(prompt, max_tokens) for prompt in prompts]
-        if not prompts:
+        rows = [Row(list(ids), self.remaining_after(ids, max_tokens), stop_ids) for ids in prompts]
+        yield from self.run(rows, sampling)
+
+    def run(self, rows: Sequence[Row], sampling: Sampling) -> Iterator[list[list[int]]]:
+        """Give the rows ids until all have ended, and yield those that each accepts."""
+        if not rows:
             return
-        for chunk in self._chunks(prompts, sampling, max(room)):
-            fresh = []
-            for row, ids in enumerate(np.asarray(chunk)[: len(prompts)].tolist()):
-                ids = ids[: room[row]]
-                stop = next(
-                    (index + 1 for index, token in enumerate(ids) if token in stop_ids), None
-                )
-                room[row] = 0 if stop else room[row] - len(ids)
-                fresh.append(ids[:stop])
-            if any(NOT_FINITE in ids for ids in fresh):
-                cause = (
-                    "float16 overflowed; try bfloat16"
-                    if self.model.dtype == jnp.float16
-                    else "check its weights"
-                )
+        longest = max(row.max_tokens for row in rows)
+        for chunk in self._chunks([row.prompt for row in rows], sampling, longest):
+            sampled = np.asarray(chunk)[: len(rows)].tolist()
+            accepted = [row.accept(ids) for row, ids in zip(rows, sampled, strict=True)]
+            if any(NOT_FINITE in ids for ids in accepted):
+                is_float16 = self.model.dtype == jnp.float16
+                cause = "float16 overflowed; try bfloat16" if is_float16 else "check its weights"
                 raise UserError(
                     f"the model's logits are not finite, so no token can be chosen: {cause}"
                 )
-            yield fresh
-            if not any(room):
+            yield accepted
+            if all(row.finish_reason for row in rows):
                 return
 
     @cached_property
     def ready(self) -> Mapping[str, Any]:
-        """The variables. A CPU has no kernel for packed weights, so there they are expanded once, if they fit."""
-        packed = [leaf for leaf in jax.tree.leaves(self.variables, is_packed) if is_packed(leaf)]
+        """The variables. A CPU has no kernel for packed weights, so it expands those that fit."""
+        packed = packed_weights(self.variables)
         if not packed or jax.default_backend() != "cpu":
             return self.variables
-        size = (
-            sum(math.prod(weight.shape) for weight in packed) * jnp.dtype(self.model.dtype).itemsize
-        )
+        dtype = jnp.dtype(self.model.dtype)
+        size = sum(math.prod(weight.shape) for weight in packed) * dtype.itemsize
         if size > host_memory() // 2:
             logger.warning(
                 "Expanded, the weights would take %.1f GiB. They stay packed, which is slow.",
@@ -86,35 +83,30 @@ class Engine:
         logger.info(
             "Expanding the quantized weights to %.0f MiB, which is faster on a CPU.", size / 2**20
         )
-        return jax.tree.map(
-            lambda leaf: leaf.dequantize(self.model.dtype) if is_packed(leaf) else leaf,
-            self.variables,
-            is_leaf=is_packed,
-        )
+        return map_packed(lambda weight: weight.dequantize(dtype), self.variables)
 
-    def room_after(self, prompt: Sequence[int], max_tokens: int) -> int:
-        """How many tokens may follow the prompt. It is checked here, because JAX clamps a bad index silently."""
-        config = self.model.config
+    def remaining_after(self, prompt: Sequence[int], max_tokens: int) -> int:
+        """How many tokens may follow the prompt, which must be one that the model can read."""
+        context = self.model.config.max_length
         if max_tokens < 1:
             raise UserError(f"the most tokens to generate must be 1 or more, not {max_tokens}")
         if len(prompt) == 0:
             raise UserError("the prompt is empty, so there is nothing to continue")
-        if len(prompt) >= config.max_length:
+        if len(prompt) >= context:
             raise UserError(
-                f"a prompt of {len(prompt)} tokens fills the model's context of {config.max_length}"
+                f"a prompt of {len(prompt)} tokens fills the model's context of {context}"
             )
-        if strays := [token for token in prompt if not 0 <= token < config.vocab_size]:
-            raise UserError(
-                f"the token id {strays[0]} is outside the model's vocabulary of {config.vocab_size}"
-            )
-        return min(max_tokens, config.max_length - len(prompt))
+        require_in_vocabulary(prompt, self.model)
+        return min(max_tokens, context - len(prompt))
+
+    room_after = remaining_after  # its name in 0.1.0
 
     def _chunks(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, count: int
     ) -> Iterator[jax.Array]:
         """At least `count` tokens for every row, in arrays [rows, steps]."""
         steps = steps_per_call()
-        calls = -(-(count - 1) // steps)
+        calls = math.ceil((count - 1) / steps)
         padded, lengths = _padded(prompts)
         capacity = bucket(int(lengths.max()) + calls * steps, SMALLEST_CACHE)
         sampler = Sampler.of(sampling, len(padded))
@@ -134,13 +126,23 @@ class Engine:
             yield chunk
 
 
+def require_in_vocabulary(ids: ArrayLike, model: Transformer) -> None:
+    """JAX would clamp a bad index without a word."""
+    for token in np.min(ids), np.max(ids):
+        if not 0 <= token < model.config.vocab_size:
+            raise UserError(
+                f"the token id {token} is outside the model's vocabulary "
+                f"of {model.config.vocab_size}"
+            )
+
+
 def steps_per_call() -> int:
     """A GPU needs many to hide the launch. On a CPU they would only make the stream jerky."""
     return 4 if jax.default_backend() == "cpu" else 16
 
 
 def bucket(size: int, smallest: int) -> int:
-    """Round up to one of few sizes, since each compiles anew: powers of two, and from 768 their midpoints too."""
+    """Each size compiles anew, so round up to a power of two or, from 768, a midpoint of two."""
     power = 1 << (max(size, smallest) - 1).bit_length()
     midpoint = power * 3 // 4
     return midpoint if midpoint >= max(size, smallest, 768) else power
@@ -149,9 +151,11 @@ def bucket(size: int, smallest: int) -> int:
 def _padded(prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     """The prompts as a bucketed array, and their lengths. A spare row is a prompt of one token."""
     shape = bucket(len(prompts), 1), bucket(max(map(len, prompts)), SHORTEST_PREFILL)
-    tokens, lengths = np.zeros(shape, np.int32), np.ones(shape[0], np.int32)
+    tokens = np.zeros(shape, np.int32)
+    lengths = np.ones(shape[0], np.int32)
     for row, prompt in enumerate(prompts):
-        tokens[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+        tokens[row, : len(prompt)] = prompt
+        lengths[row] = len(prompt)
     return tokens, lengths
 
 
@@ -180,14 +184,12 @@ def decode_steps(
     cache: KVCache,
     sampler: Sampler | None,
 ) -> tuple[jax.Array, jax.Array, KVCache]:
-    """A fixed number of steps with no branch, which a GPU replays as a graph. Rows that have ended run on."""
+    """Steps with no branch, which a GPU replays as a graph. Rows that have ended run on."""
     decode: Any = partial(model.apply, method="decode")
 
     def step(index: jax.Array, state: Any) -> Any:
         chunk, last, cache = state
-        logits, cache = decode(
-            variables, jnp.maximum(last, 0), cache
-        )  # NOT_FINITE is no id to look up.
+        logits, cache = decode(variables, jnp.maximum(last, 0), cache)  # NOT_FINITE is no id.
         last = next_tokens(logits[:, :vocab_size], cache.lengths, sampler)
         return jnp.where(jnp.arange(steps) == index, last[:, None], chunk), last, cache
 

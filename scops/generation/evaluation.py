@@ -11,7 +11,7 @@ import numpy as np
 from model import Transformer
 from scops.data import Batch
 from scops.errors import UserError
-from scops.generation.engine import bucket
+from scops.generation.engine import bucket, require_in_vocabulary
 
 SHORTEST_WINDOW = 128
 DEFAULT_WINDOW = 2048
@@ -28,18 +28,14 @@ class Score(NamedTuple):
 
 def evaluate(model: Transformer, variables: Mapping[str, Any], batches: Iterable[Batch]) -> Score:
     """The mean loss over the batches' targets."""
-    sums, tokens, vocab_size = [], 0, model.config.vocab_size
+    sums = []
+    tokens = 0
     for batch in batches:
-        if (largest := max(batch.tokens.max(), batch.targets.max())) >= vocab_size:
-            raise UserError(
-                f"the token id {largest} is outside the model's vocabulary of {vocab_size}"
-            )
+        require_in_vocabulary([batch.tokens, batch.targets], model)
         if batch.mask.any():
             sums.append(_loss(model, variables, _trimmed(batch)))
             tokens += int(batch.mask.sum())
-            jax.block_until_ready(
-                sums[-2:-1]
-            )  # Stay one batch ahead of the device, not a whole file.
+            jax.block_until_ready(sums[-2:-1])  # Stay one batch ahead of the device, not a file.
     if not tokens:
         raise UserError(
             "there is nothing to score: a text needs two tokens, and a conversation a reply"
@@ -68,7 +64,7 @@ def windows(ids: Sequence[int], length: int) -> Iterator[Batch]:
 
 
 def _trimmed(batch: Batch) -> Batch:
-    """Attention is causal, so nothing after the last target matters: a short text need not pay for a whole window."""
+    """Nothing after the last target matters, so a short text need not pay for a whole window."""
     length = bucket(int(batch.mask.nonzero()[1].max()) + 1, SHORTEST_WINDOW)
     return jax.tree.map(lambda rows: rows[:, :length], batch)
 

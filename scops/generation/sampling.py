@@ -1,8 +1,8 @@
 """Choosing the next token, on the device.
 
-Top-k and top-p each keep the tokens down to some depth below the likeliest one. That depth is found with two
-histograms, a coarse one and a fine one inside its deciding bin, so nothing is sorted and no step depends on the data
-for its length: the GPU can replay it all as one graph.
+Top-k and top-p each keep the tokens down to some depth below the likeliest one. Two histograms find
+that depth: a coarse one, and a fine one inside its deciding bin. So nothing is sorted and no loop
+depends on the data, and the GPU can replay it all as one graph.
 """
 
 import math
@@ -18,14 +18,12 @@ from scops.errors import UserError
 NOT_FINITE = -1  # stands for the token of a row whose logits hold a NaN or an infinity
 _BINS = 4096
 _DEEPEST = 32.0  # nats; a float32 draw cannot reach a token this far below the likeliest
-_LEVELS_PER_NAT = (
-    _BINS**2 / _DEEPEST
-)  # so probabilities within two parts in a million may count as tied
+_LEVELS_PER_NAT = _BINS**2 / _DEEPEST  # Probabilities within two parts in a million may tie.
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The filters apply in the order of these fields, as in transformers. Row i of a batch draws from `seed + i`."""
+    """The filters apply in this order, as in transformers. Row i draws from `seed + i`."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
@@ -60,7 +58,7 @@ class Sampler(NamedTuple):
         """None for greedy."""
         if sampling.temperature == 0:
             return None
-        # Infinity turns a filter off, whatever the rounding of the sums that it is compared with.
+        # Infinity turns a filter off, however the sums that it is compared with are rounded.
         top_k = sampling.top_k if 0 < sampling.top_k < 2**24 else math.inf
         top_p = sampling.top_p if sampling.top_p < 1 else math.inf
         temperature = min(max(sampling.temperature, 1e-30), 1e30)
@@ -74,16 +72,16 @@ class Sampler(NamedTuple):
 
 @jax.named_scope("sampling")  # `scops profile` goes by this name.
 def next_tokens(logits: jax.Array, positions: jax.Array, sampler: Sampler | None) -> jax.Array:
-    """A token, or NOT_FINITE, for each row of logits. A draw depends only on its row's seed and position."""
+    """A token, or NOT_FINITE, for each row. A draw depends only on its seed and position."""
     scores = logits if sampler is None else jax.vmap(_noisy_scores)(logits, positions, sampler)
     return jnp.where(jnp.isfinite(logits.max(axis=-1)), scores.argmax(axis=-1), NOT_FINITE)
 
 
 def filtered(logits: jax.Array, sampler: Sampler) -> jax.Array:
-    """One row's log-probabilities, less that of its likeliest token, and -inf for those that a filter drops."""
+    """A row's log-probabilities less their maximum, and -inf for the tokens that are dropped."""
     depths = (logits.max() - logits) / sampler.temperature
     weights = jnp.exp(-depths)
-    # The deepest tokens fall outside every histogram. In one last bin, their atomic adds would queue up.
+    # The deepest tokens fall in no bin: in a shared last one, their atomic adds would queue up.
     levels = (jnp.minimum(depths, 2 * _DEEPEST) * _LEVELS_PER_NAT).astype(jnp.int32)
 
     in_top_k = levels <= _level_that_reaches(sampler.top_k, levels, jnp.ones_like(weights))
@@ -99,7 +97,7 @@ def _noisy_scores(logits: jax.Array, position: jax.Array, sampler: Sampler) -> j
 
 
 def _level_that_reaches(goal: jax.Array, levels: jax.Array, weights: jax.Array) -> jax.Array:
-    """The first level at which the weights down to it add up to `goal`; past the last one if they never do."""
+    """The first level down to which the weights add up to `goal`, or else one past the last."""
 
     def totals(bins: jax.Array) -> jax.Array:
         return (

@@ -1,4 +1,8 @@
-"""Token ids to text, as they arrive."""
+"""Token ids to text, as they arrive.
+
+The tokenizers package has `DecodeStream` for this, but it raises "Invalid prefix" when a
+SentencePiece model samples byte tokens that are not valid UTF-8, and it cannot be flushed.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +10,7 @@ from scops.text.tokenizer import BYTE_TOKEN, Tokenizer
 
 
 class TextStream:
-    """Its pieces join to what decoding at once gives, up to the first stop string.
+    """`settled` grows to what decoding at once gives, up to the first stop string.
 
     It holds back a character whose bytes have not all come, and text that may become a stop string.
     """
@@ -14,48 +18,45 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, mid_text: bool = False
     ) -> None:
+        self.settled = ""
         self.stopped = False
-        self._tokenizer, self._stops = tokenizer, stops
-        # SentencePiece drops the space that opens a text, so later tokens are decoded after a stand-in for the rest.
+        self._tokenizer = tokenizer
+        self._stops = stops
+        # SentencePiece drops the space that opens a text, so later tokens follow a stand-in.
         self._stand_in = tokenizer.encode("a", add_special_tokens=False)
         self._before = self._stand_in if mid_text else []
         self._pending: list[int] = []
         self._held = ""
 
-    def add(self, token: int) -> str:
-        """The text that this token settles."""
+    def add(self, token: int) -> None:
         self._pending.append(token)
-        text = self._pending_text()
-        # SentencePiece decodes a run of byte tokens as a whole.
-        if text.endswith("\ufffd") or BYTE_TOKEN.fullmatch(
-            self._tokenizer.backend.id_to_token(token) or ""
-        ):
-            # Nothing settles yet, unless a stop string is already whole: a newline may be a byte token.
-            stops_here = any(stop in self._held + text.rstrip("\ufffd") for stop in self._stops)
-            return self.finish() if stops_here else ""
-        text = self._settle(text)
-        if self.stopped:
-            return text
-        starts = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
-        cut = next(
-            (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)),
-            len(text),
-        )
-        self._held = text[cut:]
-        return text[:cut]
+        text = self._unsettled()
+        # SentencePiece decodes a run of byte tokens as a whole, so a later one can change it.
+        is_byte = BYTE_TOKEN.fullmatch(self._tokenizer.backend.id_to_token(token) or "")
+        if any(stop in text.rstrip("\ufffd") for stop in self._stops):
+            self.finish()
+        elif not is_byte and not text.endswith("\ufffd"):
+            self._settle(text, self._start_of_partial_stop(text))
 
-    def finish(self) -> str:
-        """Whatever was held back."""
-        return self._settle(self._pending_text())
+    def finish(self) -> None:
+        """Settle whatever was held back."""
+        text = self._unsettled()
+        found = [text.index(stop) for stop in self._stops if stop in text]
+        self.stopped = self.stopped or bool(found)
+        end = min(found, default=len(text))
+        self._settle(text[:end], end)
 
-    def _pending_text(self) -> str:
+    def _unsettled(self) -> str:
         decode = self._tokenizer.decode
-        return decode(self._before + self._pending)[len(decode(self._before)) :]
+        return self._held + decode(self._before + self._pending)[len(decode(self._before)) :]
 
-    def _settle(self, fresh: str) -> str:
-        text = self._held + fresh
-        self._before, self._pending, self._held = self._stand_in, [], ""
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
-        return text
+    def _start_of_partial_stop(self, text: str) -> int:
+        starts = range(len(text))
+        partial = (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops))
+        return next(partial, len(text))
+
+    def _settle(self, text: str, end: int) -> None:
+        self.settled += text[:end]
+        self._held = text[end:]
+        self._before = self._stand_in
+        self._pending = []

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from scops.inspection.hlo import Instruction, Program, Shape
 
-# Outside the layers, the first of these patterns that an instruction's scope matches names its place.
+_IN_LAYER = re.compile(r"\b(layers_\d+)\b(?:.*?\b(self_attn|mlp|\w+_layernorm)\b)?")
+# Outside the layers, an instruction's place is the first of these that its scope matches.
 _PLACES = {
     "optimizer": r"/optimizer/",
     "sampling": r"/sampling/",
@@ -27,8 +28,8 @@ _KINDS = {
     "gather": "gather",
     "reduce": "reduce",
     "reduce-window": "reduce",
+    "dynamic-update-slice": "update",
 }
-_KINDS |= {"dynamic-update-slice": "update"}
 _COLLECTIVE = re.compile(r"all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute")
 _MOVES = {"parameter", "bitcast", "tuple", "copy", "transpose", "slice", "concatenate", "reshape"}
 _READ_A_PART = {"slice", "dynamic-slice", "gather"}
@@ -51,36 +52,27 @@ class Cost(NamedTuple):
 
 def cost_of(instruction: Instruction, program: Program, occupancy: Occupancy) -> Cost:
     if call := program.custom_call(instruction):
-        return Cost(
-            *_label(call.scope, kind := kernel_name(call)),
-            *_call_work(call, kind, program, occupancy),
-        )
+        kind = kernel_name(call)
+        return Cost(*_label(call.scope, kind), *_call_work(call, kind, program, occupancy))
 
     body = program.body(instruction)
     dots = [inner for inner in body if inner.opcode == "dot"]
-    scope = next(
-        (scope for inner in [*dots, instruction, *reversed(body)] if "/" in (scope := inner.scope)),
-        "",
-    )
-    scope = scope or _scope_of_inputs(instruction, program)
+    scopes = [inner.scope for inner in [*dots, instruction, *reversed(body)] if "/" in inner.scope]
+    scope = scopes[0] if scopes else _scope_of_inputs(instruction, program)
+    flops = sum(_matmul_flops(dot, program) for dot in dots)
+    return Cost(*_label(scope, _kind(body)), flops, _traffic(instruction, program))
+
+
+def _kind(body: list[Instruction]) -> str:
     opcodes = {inner.opcode for inner in body}
-    plain = (
-        "collective"
-        if any(map(_COLLECTIVE.match, opcodes))
-        else "copy"
-        if opcodes <= _MOVES
-        else "elementwise"
-    )
-    kind = next((kind for opcode, kind in _KINDS.items() if opcode in opcodes), plain)
-    return Cost(
-        *_label(scope, kind),
-        sum(_matmul_flops(dot, program) for dot in dots),
-        _traffic(instruction, program),
-    )
+    plain = "copy" if opcodes <= _MOVES else "elementwise"
+    if any(map(_COLLECTIVE.match, opcodes)):
+        plain = "collective"
+    return next((kind for opcode, kind in _KINDS.items() if opcode in opcodes), plain)
 
 
 def _scope_of_inputs(instruction: Instruction, program: Program) -> str:
-    """XLA drops the scope of some instructions that it rewrites. A weight's path says the most about them."""
+    """XLA drops the scope of some instructions that it rewrites. A weight's path says the most."""
     scopes = [program.source(name).scope for name in instruction.operands]
     return max(
         scopes, key=lambda scope: ("'params" in scope, "layers_" in scope, bool(scope)), default=""
@@ -88,23 +80,18 @@ def _scope_of_inputs(instruction: Instruction, program: Program) -> str:
 
 
 def _label(scope: str, kind: str) -> tuple[str, str]:
-    if in_layer := re.search(r"\b(layers_\d+)\b(?:.*?\b(self_attn|mlp|\w+_layernorm)\b)?", scope):
-        layer, part = (
-            in_layer[1],
-            "norm" if (in_layer[2] or "").endswith("norm") else in_layer[2] or "layer",
-        )
+    """The layer, and the op's name within it."""
+    if in_layer := _IN_LAYER.search(scope):
+        layer, part = in_layer.groups("layer")
+        part = "norm" if part.endswith("norm") else part
     else:
-        layer = part = next(
-            (place for place, pattern in _PLACES.items() if re.search(pattern, scope)), "other"
-        )
-    direction = (
-        ", recomputed"
-        if "rematted_computation" in scope
-        else ", backward"
-        if "transpose(" in scope
-        else ""
-    )
-    return layer, f"{part}: {kind}{'' if direction[2:] in kind else direction}"
+        places = (place for place, pattern in _PLACES.items() if re.search(pattern, scope))
+        layer = part = next(places, "other")
+    if "rematted_computation" in scope:
+        kind += ", recomputed"
+    elif "transpose(" in scope and "backward" not in kind:
+        kind += ", backward"
+    return layer, f"{part}: {kind}"
 
 
 def kernel_name(call: Instruction) -> str:
@@ -126,18 +113,13 @@ def _call_work(
     match kind:
         case "matmul":  # Its other output is cuBLAS's workspace.
             return _matmul_flops(call, program), nbytes - _total(call.outputs[1:])
-        case (
-            "attention_forward" | "attention_backward"
-        ):  # Two products, or five, of queries [batch, length, ...].
+        case "attention_forward" | "attention_backward":  # Queries are [batch, length, ...].
             products = 2 if kind == "attention_forward" else 5
             return 2 * products * inputs[0].size * inputs[0].dims[1] * occupancy.scores, nbytes
-        case (
-            "cache_attention"
-        ):  # Queries [batch, KV heads, rows, dim] over slots [batch, KV heads, capacity, dim].
+        case "cache_attention":  # Keys are [batch, KV heads, capacity, dim].
             queries, keys = inputs[:2]
-            return 4 * queries.size * keys.dims[2] * occupancy.cache, nbytes - 2 * keys.nbytes * (
-                1 - occupancy.cache
-            )
+            unread = 2 * keys.nbytes * (1 - occupancy.cache)
+            return 4 * queries.size * keys.dims[2] * occupancy.cache, nbytes - unread
         case "quantized_matvec":  # Codes are words [tiles, bits, ...].
             weights = sum(
                 32 * s.size // s.dims[1] for s in inputs if s.dtype == "s32" and len(s.dims) == 4
@@ -148,15 +130,12 @@ def _call_work(
 
 def _matmul_flops(matmul: Instruction, program: Program) -> int:
     axes = re.findall(r"\d+", matmul.attribute(r'lhs_contracting_dim\w+"?[=:][{\[]([^}\]]*)'))
-    return (
-        2
-        * matmul.outputs[0].size
-        * math.prod(program.inputs(matmul)[0].dims[int(axis)] for axis in axes)
-    )
+    left = program.inputs(matmul)[0]
+    return 2 * matmul.outputs[0].size * math.prod(left.dims[int(axis)] for axis in axes)
 
 
 def _traffic(instruction: Instruction, program: Program) -> int:
-    """An array that is only sliced, or only updated in place, counts for the part that is touched."""
+    """An array that is only sliced, or only updated in place, counts for the part touched."""
     body = program.fused(instruction) or [instruction]
     sources = [inner.name for inner in body if inner.opcode == "parameter"] or instruction.operands
     users = defaultdict(list)
@@ -165,7 +144,8 @@ def _traffic(instruction: Instruction, program: Program) -> int:
             users[operand].append((inner, position))
 
     def read(name: str) -> int:
-        whole, parts = _total(program.instructions[name].outputs), 0
+        whole = _total(program.instructions[name].outputs)
+        parts = 0
         for user, position in users[name]:
             if user.opcode == "bitcast":
                 parts += read(user.name)

@@ -25,8 +25,9 @@ type Line = dict[str, Any]
 def plot(
     runs: Sequence[str | Path], out: str | Path = "curves.png", *, by_tokens: bool = False
 ) -> Path:
-    """Draw the runs' loss, gradient norm, learning rate and throughput into a PNG, SVG or PDF file."""
-    if (out := Path(out).expanduser()).suffix.lower() not in FORMATS:
+    """Draw the runs' loss, gradient norm, learning rate and throughput as a PNG, SVG or PDF."""
+    out = Path(out).expanduser()
+    if out.suffix.lower() not in FORMATS:
         raise UserError(f"{out} must end in one of {', '.join(FORMATS)}")
     if isinstance(runs, str) or not runs:
         raise UserError("give a list of one or more runs to plot")
@@ -44,15 +45,16 @@ def draw(runs: dict[str, list[Line]], *, by_tokens: bool = False) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    figure, x = Figure((11, 7), layout="constrained"), "tokens" if by_tokens else "step"
+    figure = Figure((11, 7), layout="constrained")
+    x = "tokens" if by_tokens else "step"
     panels = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
     handles = []
     for index, lines in enumerate(runs.values()):
-        colour, style = f"C{index % 10}", STYLES[index // 10 % len(STYLES)]
+        colour = f"C{index % 10}"
+        style = STYLES[index // 10 % len(STYLES)]
         for name, panel in panels.items():
-            shown = (
-                lines[1:] or lines if name == "tokens_per_second" else lines
-            )  # The first step is a warm-up.
+            # The first step's rate is that of a warm-up.
+            shown = (lines[1:] or lines) if name == "tokens_per_second" else lines
             [curve] = panel.plot(
                 *_series(shown, x, name), style, color=colour, lw=1.3, marker="." * (len(shown) < 3)
             )
@@ -68,10 +70,10 @@ def draw(runs: dict[str, list[Line]], *, by_tokens: bool = False) -> Any:
         panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         by_run = [[line[name] for line in lines if line.get(name)] for lines in runs.values()]
-        # Any rate starts near 0, so only its peak counts.
-        if _are_far_apart(
-            [max(values) for values in by_run if values] if name == "lr" else list(chain(*by_run))
-        ):
+        if name == "lr":  # Every rate starts near 0, so only its peak counts.
+            by_run = [sorted(values)[-1:] for values in by_run]
+        values = list(chain(*by_run))
+        if values and max(values) > 30 * min(values) > 0:
             panel.set_yscale("log")
         elif name != "loss":
             panel.set_ylim(0, 1.05 * panel.get_ylim()[1])
@@ -86,16 +88,11 @@ def draw(runs: dict[str, list[Line]], *, by_tokens: bool = False) -> Any:
     return figure
 
 
-def _are_far_apart(values: list[float]) -> bool:
-    return bool(values) and max(values) > 30 * min(values) > 0
-
-
 def _series(lines: list[Line], x: str, y: str) -> tuple[list[float], list[float]]:
     """A value that was not finite leaves a gap."""
     having = [line for line in lines if y in line]
-    return [line[x] for line in having], [
-        math.nan if line[y] is None else line[y] for line in having
-    ]
+    values = [math.nan if line[y] is None else line[y] for line in having]
+    return [line[x] for line in having], values
 
 
 def _read(folder: Path) -> list[Line]:

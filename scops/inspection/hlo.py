@@ -67,7 +67,7 @@ class Program:
         }
 
     def schedule(self, body: list[Instruction] | None = None) -> Iterator[Instruction]:
-        """The instructions in the order in which they run, with calls and counted loops written out."""
+        """The instructions as they run, with calls and counted loops written out."""
         for instruction in self._entry if body is None else body:
             if instruction.opcode in ("while", "call"):
                 inner = self._computations[instruction.attribute(r"(?:body|to_apply)=%([^\s,]+)")]
@@ -79,25 +79,18 @@ class Program:
     def source(self, name: str) -> Instruction:
         """Where a value was made, past changes of its layout and the way into a loop."""
         value = self.instructions[name]
-        if value.opcode == "get-tuple-element" and (
-            state := self._loop_inputs.get(value.operands[0])
-        ):
-            return (
-                self.source(state.operands[int(value.attribute(r"index=(\d+)"))])
-                if state.opcode == "tuple"
-                else value
-            )
-        return (
-            self.source(value.operands[0])
-            if len(value.operands) == 1 and not value.scope
-            else value
-        )
+        if value.opcode == "get-tuple-element" and value.operands[0] in self._loop_inputs:
+            state = self._loop_inputs[value.operands[0]]
+            index = int(value.attribute(r"index=(\d+)"))
+            return self.source(state.operands[index]) if state.opcode == "tuple" else value
+        only_moves = len(value.operands) == 1 and not value.scope
+        return self.source(value.operands[0]) if only_moves else value
 
     def inputs(self, instruction: Instruction) -> list[Shape]:
         return [shape for name in instruction.operands for shape in self.instructions[name].outputs]
 
     def body(self, instruction: Instruction) -> list[Instruction]:
-        """What a fusion is made of, with the fusions inside it opened too. Anything else is made of itself."""
+        """A fusion's instructions, with nested fusions opened. Anything else is its own body."""
         if called := instruction.attribute(r"calls=%([^\s,]+)"):
             return [leaf for inner in self._computations[called] for leaf in self.body(inner)]
         return [instruction]

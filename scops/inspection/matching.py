@@ -1,7 +1,8 @@
 """Which instruction launched each kernel.
 
-The trace says so only for a kernel outside a CUDA graph. Inside one it gives a name, which every layer shares. But
-kernels run in the program's order, so the nth kernel of a family is the nth instruction of that family.
+The trace says so only for a kernel outside a CUDA graph. Inside one it gives a name, which every
+layer shares. But kernels run in the program's order, so the nth kernel of a family belongs to the
+nth instruction of that family.
 """
 
 import re
@@ -12,13 +13,14 @@ from scops.inspection.costs import kernel_name
 from scops.inspection.hlo import Instruction, Program, as_identifier
 from scops.inspection.timeline import Kernel
 
-_MOSAIC, _TRITON = "_mosaic_gpu_kernel", "quantized_matvec"
+_MOSAIC = "_mosaic_gpu_kernel"
+_TRITON = "quantized_matvec"
 _CUBLAS = re.compile(r"nvjet|gemm|gemv|cutlass|xmma|dot_kernel")
 _CUBLAS_EPILOGUE = re.compile(r"splitKreduce|reduce_1Block")  # a second kernel of the same product
 
 
 def match(kernels: list[Kernel], program: Program, calls: int) -> list[Kernel]:
-    """The kernels of `calls` runs of the program, each with its instruction if that can be told."""
+    """The kernels of `calls` runs of the program, each with its instruction if that is known."""
     kernels = sorted(kernels, key=lambda kernel: kernel.start)
     fusions = {
         as_identifier(name): one
@@ -29,9 +31,8 @@ def match(kernels: list[Kernel], program: Program, calls: int) -> list[Kernel]:
     for instruction in program.schedule():
         planned[_family(instruction, program)].append(instruction.name)
     for index, kernel in enumerate(kernels):
-        launched[
-            _family(fusions[kernel.name], program) if kernel.name in fusions else _library(kernel)
-        ].append(index)
+        fusion = fusions.get(kernel.name)
+        launched[_family(fusion, program) if fusion else _library(kernel)].append(index)
 
     names = [kernel.instruction for kernel in kernels]
     for family, indices in launched.items():
@@ -49,18 +50,12 @@ def _family(instruction: Instruction, program: Program) -> Hashable:
     """XLA gives equal fusions one kernel, named after one of them."""
     if call := program.custom_call(instruction):
         return kernel_name(call)
-    return (
-        (instruction.outputs, *program.inputs(instruction))
-        if instruction.opcode == "fusion"
-        else None
-    )
+    is_fusion = instruction.opcode == "fusion"
+    return (instruction.outputs, *program.inputs(instruction)) if is_fusion else None
 
 
 def _library(kernel: Kernel) -> str | None:
     if kernel.name.endswith(_MOSAIC) or kernel.name == _TRITON:
         return kernel.name.removesuffix(_MOSAIC)
-    return (
-        "matmul"
-        if _CUBLAS.search(kernel.name) and not _CUBLAS_EPILOGUE.search(kernel.name)
-        else None
-    )
+    is_matmul = _CUBLAS.search(kernel.name) and not _CUBLAS_EPILOGUE.search(kernel.name)
+    return "matmul" if is_matmul else None

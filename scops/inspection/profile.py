@@ -29,7 +29,7 @@ class Row(NamedTuple):
     seconds: float
     flops: float
     bytes: float
-    least_seconds: float  # if each call ran at the device's limit, of arithmetic or of memory
+    least_seconds: float  # if each call ran at the device's roofline
 
     @classmethod
     def total(cls, name: str, rows: Iterable["Row"]) -> "Row":
@@ -57,44 +57,36 @@ def profile(make_workload: Callable[[], Workload], folder: Path) -> Profile:
     folder.mkdir(parents=True, exist_ok=True)
     work = make_workload()
     step_seconds = seconds_per_call(work.call, TIMED_SECONDS) / work.steps
-    trace, text = _record(work, folder), work.compiled.as_text() or ""
+    trace = _record(work, folder)
+    text = work.compiled.as_text() or ""
     (trace.parent / "program.hlo.gz").write_bytes(gzip.compress(text.encode(), compresslevel=1))
-    peak, steps = peak_memory(), TRACED_CALLS * work.steps
-    work = work._replace(
-        call=lambda: None
-    )  # Its arrays make room for those that measure the limits.
-    limits, program = measure_limits(work.dtype), Program(text)
+    peak = peak_memory()
+    work = work._replace(call=lambda: None)  # This frees its arrays, before the next are made.
+    limits = measure_limits(work.dtype)
 
+    program = Program(text)
     timeline = read_timeline(jax.profiler.ProfileData.from_file(str(trace)), program)
     if not timeline.kernels:
         raise UserError(
-            f"{trace} holds no kernels. On a GPU the profiler needs CUPTI, and leave to use it."
+            f"{trace} holds no kernels. A GPU's profiler needs CUPTI, and permission to use it."
         )
     timeline = timeline._replace(kernels=match(timeline.kernels, program, TRACED_CALLS))
+    steps = TRACED_CALLS * work.steps
     layers, ops = tabulate(timeline, program, work.occupancy, limits, steps)
-    counts = (
-        len(timeline.kernels),
-        sum(kernel.in_graph for kernel in timeline.kernels),
-        timeline.graphs,
-    )
-    kernels, in_graphs, graphs = (count / steps for count in counts)
-    title, device = (
-        f"{work.title}, in {jax.numpy.dtype(work.dtype)}",
-        jax.local_devices()[0].device_kind,
-    )
-    launches = kernels, in_graphs, graphs
     return Profile(
-        title,
-        device,
-        limits,
-        step_seconds,
-        work.tokens,
-        layers,
-        ops,
-        *launches,
-        work.memory,
-        peak,
-        trace,
+        title=f"{work.title}, in {jax.numpy.dtype(work.dtype)}",
+        device=jax.local_devices()[0].device_kind,
+        limits=limits,
+        step_seconds=step_seconds,
+        tokens=work.tokens,
+        layers=layers,
+        ops=ops,
+        kernels=len(timeline.kernels) / steps,
+        kernels_in_graphs=sum(kernel.in_graph for kernel in timeline.kernels) / steps,
+        graphs=timeline.graphs / steps,
+        memory=work.memory,
+        peak_memory=peak,
+        trace=trace,
     )
 
 
@@ -122,9 +114,8 @@ def tabulate(
         layers[cost.layer].append(row)
         ops[cost.op].append(row)
     by_layer = [Row.total(name, layers[name]) for name in sorted(layers, key=_depth)]
-    return by_layer, sorted(
-        (Row.total(*group) for group in ops.items()), key=lambda row: -row.seconds
-    )
+    by_op = [Row.total(name, rows) for name, rows in ops.items()]
+    return by_layer, sorted(by_op, key=lambda row: -row.seconds)
 
 
 def _depth(layer: str) -> tuple[int, int | str]:

@@ -1,7 +1,8 @@
-"""What each layer computes for a prompt. It is a program of its own, so the model pays nothing for it elsewhere."""
+"""What each layer computes for a prompt, from a program of its own that costs others nothing."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,9 @@ import numpy as np
 
 from model import Transformer
 from scops.errors import UserError
+from scops.generation.compare import distance
+from scops.generation.engine import require_in_vocabulary
+from scops.text import Tokenizer
 
 
 class States(NamedTuple):
@@ -26,19 +30,47 @@ class States(NamedTuple):
 
 
 def capture(model: Transformer, variables: Mapping[str, Any], ids: Sequence[int]) -> States:
-    """The embedding, the residual stream after each layer, the final norm's output, and the logits."""
+    """The embedding, the residual stream after each layer, the final norm and the logits."""
     config = model.config
     if not 0 < len(ids) <= config.max_length:
         raise UserError(
             f"the prompt has {len(ids)} tokens, but needs from 1 to the model's {config.max_length}"
         )
-    if max(ids) >= config.vocab_size:
-        raise UserError(
-            f"the token id {max(ids)} is outside the model's vocabulary of {config.vocab_size}"
-        )
+    require_in_vocabulary(ids, model)
     hidden, logits = jax.device_get(_forward(model, variables, np.array([ids], np.int32)))
     names = ["embedding", *(f"layers_{index}" for index in range(config.layers)), "norm"]
     return States(dict(zip(names, hidden, strict=True)), logits)
+
+
+def findings(
+    states: States, reference: States | None, tokenizer: Tokenizer, top: int
+) -> dict[str, Any]:
+    """A row for each layer and each of the `top` next tokens, compared with any reference."""
+    layers = [{"name": name, **describe(state)} for name, state in states.hidden.items()]
+    last = np.exp(states.log_probabilities[-1])
+    likeliest = np.argsort(-last, kind="stable")[:top].tolist() if np.isfinite(last).any() else []
+    predictions: list[dict[str, Any]] = [
+        {"id": token, "text": tokenizer.decode([token]), "probability": float(last[token])}
+        for token in likeliest
+    ]
+    result = {"layers": layers, "predictions": predictions}
+    if reference is None:
+        return result
+    theirs = reference.log_probabilities
+    for layer, name in zip(layers, states.hidden, strict=True):
+        layer |= differ(states.hidden[name], reference.hidden[name])
+    for prediction in predictions:
+        prediction["against"] = float(np.exp(theirs[-1, prediction["id"]]))
+    return result | distance(theirs, states.log_probabilities)._asdict()
+
+
+def save_arrays(path: Path, ids: list[int], states: States, reference: States | None) -> None:
+    arrays: dict[str, Any] = {"prompt_ids": ids, **states.hidden, "logits": states.logits}
+    if reference:
+        theirs = reference.hidden | {"logits": reference.logits}
+        arrays |= {f"against/{name}": array for name, array in theirs.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, **arrays)
 
 
 def describe(state: np.ndarray) -> dict[str, float]:
@@ -58,13 +90,11 @@ def describe(state: np.ndarray) -> dict[str, float]:
 
 
 def differ(state: np.ndarray, reference: np.ndarray) -> dict[str, float]:
-    """Errors are taken token by token, or the few tokens with huge states would hide all the others."""
+    """Token by token, or the few tokens with huge states would hide all the others."""
     with np.errstate(invalid="ignore", divide="ignore"):
         gap = state.astype(np.float64) - reference
-        distances, sizes = (
-            np.linalg.norm(gap, axis=1),
-            np.linalg.norm(reference.astype(np.float64), axis=1),
-        )
+        distances = np.linalg.norm(gap, axis=1)
+        sizes = np.linalg.norm(reference.astype(np.float64), axis=1)
         errors = np.where(distances == 0, 0, distances / sizes)
     return {
         "error": float(errors.mean()),

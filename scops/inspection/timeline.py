@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from scops.inspection.hlo import Program, as_identifier
 
-# XLA marks the span of each graph, whether it replays it or, because it is traced, launches its kernels one by one.
+# XLA marks the span of each graph, even if tracing makes it launch the kernels one by one.
 _GRAPH_EVENTS = ("WARNING: CommandBuffer disabled when profiling", "command_buffer::execute")
 _CONTAINERS = {"while", "call", "conditional"}
 
@@ -26,14 +26,12 @@ class Timeline(NamedTuple):
     graphs: int
 
     def seconds(self) -> list[float]:
-        """Each kernel's. Those that overlap share the time equally, so that the sum is the time spent busy."""
+        """Each kernel's. Those that overlap share the time, so the sum is the time spent busy."""
         edges = sorted(
             edge for kernel in self.kernels for edge in ((kernel.start, 1), (kernel.end, -1))
         )
-        clock, running = (
-            {edges[0][0]: 0.0},
-            0,
-        )  # The clock runs slower the more kernels there are to share it.
+        clock = {edges[0][0]: 0.0}  # It runs slower the more kernels there are to share it.
+        running = 0
         for (before, change), (after, _) in itertools.pairwise(edges):
             running += change
             clock[after] = clock[before] + (after - before) / max(running, 1)
@@ -51,14 +49,10 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
     """From a `jax.profiler.ProfileData`. Of several devices, the first is read."""
     planes = list(trace.planes)
     gpus = [plane for plane in planes if plane.name.startswith("/device:GPU")]
-    with warnings.catch_warnings(
-        action="ignore", category=DeprecationWarning
-    ):  # jaxlib's own, about its bindings
-        host = list(
-            _events(
-                line for plane in planes if plane.name.startswith("/host:") for line in plane.lines
-            )
-        )
+    hosts = [plane for plane in planes if plane.name.startswith("/host:")]
+    # jaxlib warns about its own bindings.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        host = list(_events(line for plane in hosts for line in plane.lines))
         if not gpus:
             return Timeline(list(_cpu_kernels(host, program)), 0)
         launched = list(_events(line for line in gpus[0].lines if "Stream" in line.name))
@@ -85,11 +79,9 @@ def read_timeline(trace: Any, program: Program) -> Timeline:
         )
         for event in launched
     ]
-    # XLA marks a graph's setting up in the same way, so only the spans that launch something count.
-    return Timeline(
-        kernels,
-        len({graph_of.get(event.stats.get("correlation_id")) for event in launched} - {None}),
-    )
+    # XLA marks the setting up of a graph too, so only the spans that launch something count.
+    replayed = {graph_of.get(event.stats.get("correlation_id")) for event in launched}
+    return Timeline(kernels, len(replayed - {None}))
 
 
 def _cpu_kernels(events: list[_Event], program: Program) -> Iterator[Kernel]:

@@ -1,4 +1,4 @@
-"""Timing a program by the clock, and the most that this device can do."""
+"""Timing a program by the clock, and measuring this device's roofline."""
 
 import time
 from collections.abc import Callable
@@ -23,13 +23,15 @@ class Limits(NamedTuple):
 
 
 def seconds_per_call(call: Callable[[], Any], duration: float) -> float:
-    """The mean over about `duration` seconds of calls, with the host one ahead, so that the device never waits."""
+    """The mean over about `duration` seconds. The host stays a call ahead of the device."""
     jax.block_until_ready([call(), call()])  # A GPU records its graphs in the second.
     before, last = call(), call()
     jax.block_until_ready(before)
-    start, calls = time.perf_counter(), 0
+    start = time.perf_counter()
+    calls = 0
     while calls < 2 or (time.perf_counter() - start < duration and calls < MOST_CALLS):
-        before, last, calls = last, call(), calls + 1
+        before, last = last, call()
+        calls += 1
         jax.block_until_ready(before)
     seconds = time.perf_counter() - start
     jax.block_until_ready(last)
@@ -43,6 +45,7 @@ def measure_limits(dtype: DTypeLike) -> Limits:
         lambda: jnp.sin(jnp.arange(side**2, dtype=jnp.float32)).reshape(side, side).astype(dtype)
     )()
     product = jax.jit(dense_matmul, compiler_options=CUBLAS_ONLY)
-    array, read = jnp.ones(words), jax.jit(jnp.sum)
+    array = jnp.ones(words)
+    read = jax.jit(jnp.sum)
     flops = 2 * side**3 / seconds_per_call(lambda: product(matrix, matrix), 0.2)
     return Limits(flops, array.nbytes / seconds_per_call(lambda: read(array), 0.1))

@@ -38,7 +38,8 @@ def training_step(config: Config) -> Workload:
     with explaining_exhaustion(job):
         compiled = compile_step(job)
         require_room(job, compiled.need)
-        state, batch = job.initial_state(), job.batch(1)
+        state = job.initial_state()
+    batch = job.batch(1)
     on_device = send(batch, job.mesh)
 
     def call() -> Any:
@@ -46,13 +47,14 @@ def training_step(config: Config) -> Workload:
         state, metrics = compiled.run(state, job.frozen, on_device)
         return metrics
 
-    model, (rows, length) = compiled.step.model, batch.tokens.shape
+    model = compiled.step.model
+    rows, length = batch.tokens.shape
     title = f"A training step on {rows} rows of {length} tokens, with remat {model.remat}"
     memory = {
         "weights": device_bytes((state.weights, job.frozen)),
         "optimizer": device_bytes(state.moments),
+        "activations and gradients": scratch_bytes(compiled.run),
     }
-    memory["activations and gradients"] = scratch_bytes(compiled.run)
     occupancy = Occupancy(scores=_visible_share(batch))
     return Workload(
         title, compiled.run, call, 1, batch.count_tokens(), model.dtype, memory, occupancy
@@ -60,16 +62,18 @@ def training_step(config: Config) -> Workload:
 
 
 def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) -> Workload:
-    """With `context` tokens already in the cache. Their values are zeros, which take no less time than others."""
-    model, steps, padded = engine.model, steps_per_call(), bucket(rows, 1)
-    if context + steps > model.config.max_length:
-        raise UserError(
-            f"--context can be {model.config.max_length - steps} at most for this model, not {context}"
-        )
+    """With `context` tokens in the cache. They are zeros, which take as long as other values."""
+    model = engine.model
+    steps = steps_per_call()
+    padded = bucket(rows, 1)
+    longest = model.config.max_length - steps
+    if context > longest:
+        raise UserError(f"--context can be {longest} at most for this model, not {context}")
     cache = KVCache.empty(
         model.config, padded, bucket(context + steps, SMALLEST_CACHE), model.dtype
     )
-    last, sampler = jnp.zeros(padded, jnp.int32), Sampler.of(sampling, padded)
+    last = jnp.zeros(padded, jnp.int32)
+    sampler = Sampler.of(sampling, padded)
     compiled = decode_steps.lower(
         model, engine.vocab_size, steps, engine.ready, last, cache, sampler
     ).compile()
@@ -81,8 +85,11 @@ def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) 
         return tokens
 
     title = f"A decode step for {rows} sequence{'s' * (rows > 1)} after {context} tokens"
-    memory = {"weights": device_bytes(engine.ready), "cache": device_bytes(cache)}
-    memory["activations"] = scratch_bytes(compiled)
+    memory = {
+        "weights": device_bytes(engine.ready),
+        "cache": device_bytes(cache),
+        "activations": scratch_bytes(compiled),
+    }
     filled = (context + (steps + 1) / 2) / cache.capacity
     return Workload(
         title, compiled, call, steps, rows, model.dtype, memory, Occupancy(cache=filled)

@@ -2,7 +2,7 @@ import io
 import json
 from typing import NamedTuple
 
-import huggingface_hub.constants  # noqa: F401 (it fixes its cache folder now, before a test moves XDG_CACHE_HOME)
+import huggingface_hub.constants  # noqa: F401 (fixes its cache before XDG_CACHE_HOME moves)
 import pytest
 
 from scops.cli import main
@@ -27,7 +27,7 @@ class Terminal(io.StringIO):
 @pytest.fixture
 def scops(capsys, monkeypatch, tmp_path):
     """Runs the command in this process, whose JAX settings it leaves alone."""
-    monkeypatch.setattr("scops.cli.options.configure_jax", lambda: None)
+    monkeypatch.setattr("scops.configure_jax", lambda: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def run(*args, piped=b"", typed=None):
@@ -42,8 +42,8 @@ def scops(capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def llama(shared):
-    return shared / "models" / "llama"
+def llama(tiny_model):
+    return tiny_model("llama")
 
 
 @pytest.fixture(scope="session")

@@ -64,13 +64,13 @@ def test_each_prompt_of_a_file_can_be_repeated_alone_from_its_seed(scops, llama,
 
 def test_a_terminal_gets_a_chat_that_remembers_until_cleared(scops, llama):
     chat = scops("infer", llama, "--system", "S", *GREEDY, "--json", typed="A\n\nB\n/clear\nA\n")
-    first, second, afresh = chat.rows
+    first, second, cleared = chat.rows
     turns = [("system", "S"), ("user", "A"), ("assistant", first["text"]), ("user", "B")]
     messages = [{"role": role, "content": content} for role, content in turns]
     assert second["prompt_ids"] == load_tokenizer(llama).encode_chat(
         messages, add_generation_prompt=True
     )
-    assert afresh["prompt_ids"] == first["prompt_ids"]
+    assert cleared["prompt_ids"] == first["prompt_ids"]
 
 
 def test_a_chat_forgets_its_oldest_turns_and_outlives_a_line_that_is_too_long(
@@ -96,8 +96,8 @@ def test_a_chat_forgets_its_oldest_turns_and_outlives_a_line_that_is_too_long(
         (("--prompt", "a", "--system", "b"), "--system needs a conversation"),
         (("--prompt", "a", "--top-p", 2), "top-p must be"),
         (("--prompt", "a", "--dtype", "int3"), "unknown dtype"),
-        (("--prompt", "a", "--kernels", "fast"), "--kernels must be"),
-        (("--prompt", "a", "--kernels", "pallas", "--dtype", "float32"), "--kernels pallas needs"),
+        (("--prompt", "a", "--kernels", "fast"), "kernels must be"),
+        (("--prompt", "a", "--kernels", "pallas", "--dtype", "float32"), "kernels: pallas needs"),
         (("--prompt", "\udcff"), "--prompt: the text is not valid Unicode"),
         (("--prompts", "absent.txt"), "absent.txt"),
         (("--prompt", "a", "--adapter", ""), "--adapter is empty"),

@@ -54,10 +54,10 @@ def test_a_closed_standard_input_is_a_missing_prompt(tmp_path):
     assert "there is no prompt" in done.stderr
 
 
-def test_no_notice_lands_inside_a_reply(shared, tmp_path):
+def test_no_notice_lands_inside_a_reply(llama, tmp_path):
     command = (
         ROOT / "infer.py",
-        shared / "models" / "llama",
+        llama,
         "--prompt",
         "The",
         "--temperature",

@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import jax
@@ -12,7 +11,6 @@ SHAPE = ModelConfig(512, 128, 2, 2, 2, 64, 256)
 
 @pytest.fixture
 def profile(scops, monkeypatch, tmp_path):
-    monkeypatch.setattr(sys.modules["scops.cli.profile"], "configure_jax", lambda: None)
     monkeypatch.setattr("scops.inspection.profile.TIMED_SECONDS", 0.05)
     return lambda *args: scops("profile", *args, "--out", tmp_path / "profiles")
 

@@ -77,7 +77,7 @@ def test_on_a_gpu_the_kernels_stay_near_xla(gpu, scops, llama):
     [
         ((), "--prompt"),
         (("--prompt", "a", "--save", "model.gguf"), ".npz"),
-        (("--prompt", "a", "--against-kernels", "fast"), "--against-kernels must be"),
+        (("--prompt", "a", "--against-kernels", "fast"), "kernels must be one of"),
         (("--prompt", "a", "--against", ""), "--against is empty"),
         (("--prompt", "a", "--against-kernels", ""), "--against-kernels is empty"),
         (("--prompt", "a", "--against-dtype", ""), "--against-dtype is empty"),

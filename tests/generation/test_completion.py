@@ -1,13 +1,15 @@
 """The text layer, over an engine that replays given ids."""
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from model import ModelConfig, Transformer
 from scops.errors import UserError
-from scops.generation import Prompt, Sampling, complete
+from scops.generation import Engine, Prompt, Sampling, complete
 from scops.generation.text_stream import TextStream
 from scops.text import Tokenizer
 
@@ -50,17 +52,23 @@ either_tokenizer = pytest.mark.parametrize(
 )
 
 
-class Replay:
+class Replay(Engine):
     def __init__(self, *rows, steps=3):
+        super().__init__(Transformer(ModelConfig(512, 8, 1, 1, 1, 8, 8)), {})
         self.rows, self.steps, self.calls = rows, steps, 0
 
-    def room_after(self, prompt, max_tokens):
-        return max_tokens
-
-    def stream(self, prompts, sampling, *, max_tokens, stop_ids):
-        for start in range(0, max_tokens, self.steps):
+    def _chunks(self, prompts, sampling, count):
+        padded = np.array([(row + [0] * count)[:count] for row in self.rows])
+        for start in range(0, count, self.steps):
             self.calls += 1
-            yield [row[:max_tokens][start : start + self.steps] for row in self.rows]
+            yield padded[:, start : start + self.steps]
+
+
+def piece_by_piece(stream, ids):
+    for token in ids:
+        shown = len(stream.settled)
+        stream.add(token)
+        yield stream.settled[shown:]
 
 
 def run(tokenizer, ids, *, is_chat=True, steps=3, **options):
@@ -80,12 +88,12 @@ def run(tokenizer, ids, *, is_chat=True, steps=3, **options):
 
 def test_an_emoji_over_three_tokens_comes_whole():
     stream = TextStream(BYTES)
-    assert [stream.add(token) for token in BYTES.encode("a🦉b")] == ["a", "", "", "🦉", "b"]
+    assert list(piece_by_piece(stream, BYTES.encode("a🦉b"))) == ["a", "", "", "🦉", "b"]
 
 
 def test_a_stop_string_over_two_tokens_never_shows():
     stream = TextStream(BYTES, ["b!"])
-    assert [stream.add(token) for token in BYTES.encode("ab?ab!")] == ["a", "b?", "a", ""]
+    assert list(piece_by_piece(stream, BYTES.encode("ab?ab!"))) == ["a", "b?", "a", ""]
     assert stream.stopped
 
 
