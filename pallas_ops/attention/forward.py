@@ -1,13 +1,15 @@
 """Flash attention's forward pass.
 
-A tile is 128 queries of one head. The producer warpgroup streams blocks of keys and values through shared
-memory, from the diagonal backwards, so that only a tile's first block needs the causal mask. Each of two consumer
-warpgroups owns 64 queries. It starts the scores of one block and the weighted values of the block before, then
-runs the softmax while the tensor cores work. The consumers take turns to start, which keeps them out of step.
+A tile is 128 queries of one head. The producer warpgroup streams blocks of keys and values through
+shared memory, from the diagonal backwards, so that only a tile's first block needs the causal mask.
+Each of two consumer warpgroups owns 64 queries. It starts the scores of one block and the weighted
+values of the block before, then runs the softmax while the tensor cores work. The consumers take
+turns to start (ping-pong), so that one's softmax overlaps the other's products.
 The tensor cores bound it at head size 128, and the exponentials at 64.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,177 +17,170 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.attention.mask import Mask, left_of, segment_spans, span_of
 from pallas_ops.attention.schedule import (
     BLOCK,
     CONSUMERS,
     ROWS,
     Progress,
-    Segments,
     Tile,
     Tiles,
     head_rows,
-    spans,
-    specialize,
+    specialized,
 )
-from pallas_ops.attention.softmax import Softmax, along_rows, left_of, same_segment
+from pallas_ops.attention.softmax import Softmax, along_rows
 from pallas_ops.attention.tuning import Tuning
 from pallas_ops.mosaic import (
     Index,
     Ref,
     Ring,
-    kernel,
     multiprocessors,
     set_accumulator,
     store_through,
     swizzled,
 )
 
+type Carry = tuple[jax.Array, Softmax]  # with the last block's weights, not yet applied
 
-@functools.partial(jax.jit, static_argnames=("causal", "scale", "tuning"))
+
+class QKV[T](NamedTuple):
+    q: T
+    k: T
+    v: T
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "tuning"))
 def forward(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    segments: Segments | None,
-    *,
-    causal: bool,
-    scale: float,
-    tuning: Tuning,
+    inputs: QKV[jax.Array], mask: Mask, *, scale: float, tuning: Tuning
 ) -> tuple[jax.Array, jax.Array]:
-    """The output, and each query's base-2 log-sum-exp [batch, heads, queries]."""
-    (batch, queries, heads, dim), (_, keys, kv_heads, _), dtype = q.shape, k.shape, q.dtype
-    tiles, stages = Tiles(batch, heads, queries // BLOCK), tuning.forward_stages
-    workers = min(multiprocessors(), tiles.pairs)
-
-    def body(
-        q: Ref, k: Ref, v: Ref, segments: Segments | None, span: Ref, out: Ref, log_totals: Ref, *,
-        q_smem: Ref, k_smem: Ref, v_smem: Ref, out_smem: Ref, q_ring: Ring, k_ring: Ring, v_ring: Ring, batons: Ref,
-    ) -> None:  # fmt: skip
-        def key_blocks(tile: Tile) -> tuple[jax.Array, jax.Array]:
-            """The last block that the tile sees, and how many it sees."""
-            first, end = (
-                (span[tile.batch, tile.block, i] for i in (0, 1))
-                if segments
-                else (0, keys // BLOCK)
-            )
-            end = tile.block + 1 if causal else jnp.int32(end)
-            return end - 1, end - first
-
-        def fetch_tile(tile: Tile, done: Progress) -> Progress:
-            last, count = key_blocks(tile)
-            kv_head = lax.div(tile.head, heads // kv_heads)
-            q_ring.fill(
-                done.tiles, (head_rows(q, tile.batch, tile.head, tile.block * BLOCK, BLOCK), q_smem)
-            )
-
-            @pl.loop(0, count)
-            def fetch_block(i: jax.Array) -> None:
-                k_ring.fill(
-                    done.turns + i,
-                    (head_rows(k, tile.batch, kv_head, (last - i) * BLOCK, BLOCK), k_smem),
-                )
-                v_ring.fill(
-                    done.turns + i,
-                    (head_rows(v, tile.batch, kv_head, (last - i) * BLOCK, BLOCK), v_smem),
-                )
-
-            return Progress(done.tiles + 1, done.turns + count)
-
-        def producer() -> None:
-            done = tiles.loop(workers, fetch_tile)
-            q_ring.drain(done.tiles)
-            k_ring.drain(done.turns)
-            v_ring.drain(done.turns)
-
-        def attend_tile(me: jax.Array, tile: Tile, done: Progress, weighted: Ref) -> Progress:
-            last, count = key_blocks(tile)
-            first_query = tile.block * BLOCK + me * ROWS
-            my_q = q_smem.at[q_ring.wait(done.tiles), pl.ds(me * ROWS, ROWS)]
-
-            def add_values(i: Index, weights: jax.Array) -> None:
-                plgpu.wgmma(weighted, weights, v_smem.at[v_ring.slot(done.turns + i)])
-
-            def scores_of(i: Index, earlier_weights: jax.Array | None = None) -> jax.Array:
-                """Block i's scores. Behind them, block i - 1's weighted values are started and left running."""
-
-                def multiply(acc: Ref) -> jax.Array:
-                    k_slot = k_ring.wait(done.turns + i)
-                    plgpu.barrier_wait(batons.at[me])
-                    plgpu.wgmma(acc, my_q, k_smem.at[k_slot].T)
-                    if earlier_weights is not None:
-                        add_values(i - 1, earlier_weights)
-                    plgpu.barrier_arrive(batons.at[1 - me])
-                    return plgpu.wgmma_accumulator_load(
-                        acc, wait_n=int(earlier_weights is not None)
-                    )
-
-                if segments:
-                    own, other = pl.ds(first_query, ROWS), pl.ds((last - i) * BLOCK, BLOCK)
-                    visible = same_segment(
-                        segments.q.at[tile.batch, own], segments.kv.at[tile.batch, other]
-                    )
-                scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK)))
-                k_ring.release(done.turns + i)
-                return jnp.where(visible(scores), scores, -jnp.inf) if segments else scores
-
-            def step(i: jax.Array, carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
-                softmax, weights, shrink = carry[1].update(scores_of(i, carry[0]), scale)
-                # ptxas would move the wait for the values above the softmax, but not across a barrier's loop.
-                weights = lax.optimization_barrier(weights)
-                v_ring.wait(done.turns + i)
-                so_far = weighted[...]
-                v_ring.release(done.turns + i - 1)
-                set_accumulator(weighted, so_far * along_rows(shrink, so_far))
-                return weights.astype(dtype), softmax
-
-            scores = scores_of(0)
-            if causal:
-                scores = jnp.where(left_of(me * ROWS + 1, scores), scores, -jnp.inf)
-            softmax, weights, _ = Softmax.start(ROWS).update(scores, scale)
-            v_ring.wait(done.turns)
-            weights, softmax = lax.fori_loop(1, count, step, (weights.astype(dtype), softmax))
-            q_ring.release(done.tiles)
-            add_values(count - 1, weights)
-            log_totals[tile.batch, tile.head, pl.ds(first_query, ROWS)] = softmax.logsumexp()
-            result = softmax.normalize(weighted[...]).astype(dtype)
-            v_ring.release(done.turns + count - 1)
-            store_through(
-                out_smem.at[me], result, head_rows(out, tile.batch, tile.head, first_query, ROWS)
-            )
-            return Progress(done.tiles + 1, done.turns + count)
-
-        def consumer(me: jax.Array) -> None:
-            def visit(tile: Tile, done: Progress) -> Progress:
-                return pl.run_scoped(
-                    functools.partial(attend_tile, me, tile, done), plgpu.ACC((ROWS, dim))
-                )
-
-            pl.when(me == 1)(lambda: plgpu.barrier_arrive(batons.at[0]))
-            tiles.loop(workers, visit)
-            pl.when(me == 0)(lambda: plgpu.barrier_wait(batons.at[0]))
-            plgpu.wait_smem_to_gmem(0)
-
-        specialize(producer, consumer)
-
-    return kernel(
-        body,
+    """The output, and each query's base-2 logsumexp [batch, heads, queries]."""
+    batch, queries, heads, dim = inputs.q.shape
+    dtype = inputs.q.dtype
+    spans = mask.segments and segment_spans(mask.segments.q, BLOCK, mask.segments.kv, BLOCK)
+    stages = QKV(tuning.forward_q_stages, tuning.forward_stages, tuning.forward_stages)
+    return specialized(
+        functools.partial(ForwardWorker, scale),
+        Tiles(batch, heads, queries // BLOCK, multiprocessors()),
         name="attention_forward",
         out_type=(
-            jax.ShapeDtypeStruct(q.shape, dtype),
+            jax.ShapeDtypeStruct(inputs.q.shape, dtype),
             jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32),
         ),
-        grid=(workers,),
-        grid_names=("workers",),
-        num_threads=CONSUMERS + 1,
-        thread_name="warpgroup",
         scratch_types={
-            "q_smem": swizzled((tuning.forward_q_stages, BLOCK, dim), dtype),
-            "k_smem": swizzled((stages, BLOCK, dim), dtype),
-            "v_smem": swizzled((stages, BLOCK, dim), dtype),
-            "out_smem": swizzled((CONSUMERS, ROWS, dim), dtype),
-            "q_ring": Ring.allocate(tuning.forward_q_stages, copies=1, readers=CONSUMERS),
-            "k_ring": Ring.allocate(stages, copies=1, readers=CONSUMERS),
-            "v_ring": Ring.allocate(stages, copies=1, readers=CONSUMERS),
-            "batons": plgpu.Barrier(num_barriers=CONSUMERS),
+            "smem": QKV(*(swizzled((count, BLOCK, dim), dtype) for count in stages)),
+            "staging": swizzled((CONSUMERS, ROWS, dim), dtype),
+            "rings": QKV(*(Ring.allocate(count, copies=1, readers=CONSUMERS) for count in stages)),
+            "ping_pong": plgpu.Barrier(num_barriers=CONSUMERS),
         },
-    )(q, k, v, segments, segments and spans(segments.q, segments.kv, BLOCK))
+    )(inputs, mask, spans)
+
+
+class ForwardWorker(NamedTuple):
+    scale: float
+    tiles: Tiles
+    inputs: QKV[Ref]
+    mask: Mask
+    spans: Ref
+    out: Ref
+    logsumexp: Ref
+    smem: QKV[Ref]
+    staging: Ref  # each consumer's output, on its way to global memory
+    rings: QKV[Ring]
+    ping_pong: Ref  # a barrier for each consumer, which says that its turn has come
+
+    def key_blocks(self, tile: Tile) -> tuple[jax.Array, jax.Array]:
+        """The last block that the tile sees, and how many it sees."""
+        first, end = span_of(self.spans, tile, self.inputs.k.shape[1] // BLOCK)
+        end = tile.block + 1 if self.mask.causal else jnp.int32(end)
+        return end - 1, end - first
+
+    def produce(self) -> None:
+        done = self.tiles.loop(self.fetch_tile)
+        self.rings.q.drain(done.tiles)
+        self.rings.k.drain(done.turns)
+        self.rings.v.drain(done.turns)
+
+    def fetch_tile(self, tile: Tile, done: Progress) -> Progress:
+        q, k, v = self.inputs
+        last, count = self.key_blocks(tile)
+        kv_head = lax.div(tile.head, q.shape[2] // k.shape[2])
+        queries = head_rows(q, tile.batch, tile.head, tile.block * BLOCK, BLOCK)
+        self.rings.q.fill(done.tiles, (queries, self.smem.q))
+
+        @pl.loop(0, count)
+        def fetch_block(i: jax.Array) -> None:
+            rows = (tile.batch, kv_head, (last - i) * BLOCK, BLOCK)
+            self.rings.k.fill(done.turns + i, (head_rows(k, *rows), self.smem.k))
+            self.rings.v.fill(done.turns + i, (head_rows(v, *rows), self.smem.v))
+
+        return done.after(count)
+
+    def consume(self, me: jax.Array) -> None:
+        def visit(tile: Tile, done: Progress) -> Progress:
+            attend = functools.partial(self.attend_tile, me, tile, done)
+            return pl.run_scoped(attend, plgpu.ACC((ROWS, self.out.shape[-1])))
+
+        pl.when(me == 1)(lambda: plgpu.barrier_arrive(self.ping_pong.at[0]))
+        self.tiles.loop(visit)
+        pl.when(me == 0)(lambda: plgpu.barrier_wait(self.ping_pong.at[0]))
+
+    def attend_tile(self, me: jax.Array, tile: Tile, done: Progress, weighted: Ref) -> Progress:
+        """The online softmax of this consumer's queries. `weighted` sums their values."""
+        last, count = self.key_blocks(tile)
+        query = tile.block * BLOCK + me * ROWS
+        q = self.smem.q.at[self.rings.q.wait(done.tiles), pl.ds(me * ROWS, ROWS)]
+
+        def scores_of(i: Index, earlier_weights: jax.Array | None = None) -> jax.Array:
+            hide = self.mask.for_queries(tile.batch, query, (last - i) * BLOCK, BLOCK)
+            return hide(self.scores(me, q, done.turns + i, weighted, earlier_weights))
+
+        def step(i: jax.Array, carry: Carry) -> Carry:
+            weights, softmax = carry
+            softmax, weights, rescale = softmax.update(scores_of(i, weights), self.scale)
+            # ptxas would move the wait for the values above the softmax, but not across a barrier.
+            weights = lax.optimization_barrier(weights)
+            self.rescale(done.turns + i, weighted, rescale)
+            return weights.astype(q.dtype), softmax
+
+        scores = scores_of(0)
+        if self.mask.causal:
+            scores = jnp.where(left_of(me * ROWS + 1, scores), scores, -jnp.inf)
+        softmax, weights, _ = Softmax.start(ROWS).update(scores, self.scale)
+        self.rings.v.wait(done.turns)
+        weights, softmax = lax.fori_loop(1, count, step, (weights.astype(q.dtype), softmax))
+        self.rings.q.release(done.tiles)
+        self.add_values(done.turns + count - 1, weighted, weights)
+        self.logsumexp[tile.batch, tile.head, pl.ds(query, ROWS)] = softmax.logsumexp()
+        result = softmax.normalize(weighted[...]).astype(q.dtype)
+        self.rings.v.release(done.turns + count - 1)
+        destination = head_rows(self.out, tile.batch, tile.head, query, ROWS)
+        store_through(self.staging.at[me], result, destination)
+        return done.after(count)
+
+    def scores(
+        self, me: jax.Array, q: Ref, turn: Index, weighted: Ref, earlier_weights: jax.Array | None
+    ) -> jax.Array:
+        """This turn's scores. The last turn's values are started behind them, and left running."""
+
+        def multiply(acc: Ref) -> jax.Array:
+            slot = self.rings.k.wait(turn)
+            plgpu.barrier_wait(self.ping_pong.at[me])
+            plgpu.wgmma(acc, q, self.smem.k.at[slot].T)
+            if earlier_weights is not None:
+                self.add_values(turn - 1, weighted, earlier_weights)
+            plgpu.barrier_arrive(self.ping_pong.at[1 - me])
+            return plgpu.wgmma_accumulator_load(acc, wait_n=int(earlier_weights is not None))
+
+        scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK)))
+        self.rings.k.release(turn)
+        return scores
+
+    def add_values(self, turn: Index, weighted: Ref, weights: jax.Array) -> None:
+        plgpu.wgmma(weighted, weights, self.smem.v.at[self.rings.v.slot(turn)])
+
+    def rescale(self, turn: Index, weighted: Ref, factors: jax.Array) -> None:
+        """Wait for the last turn's values, and bring their sum to the new running max."""
+        self.rings.v.wait(turn)
+        so_far = weighted[...]
+        self.rings.v.release(turn - 1)
+        set_accumulator(weighted, so_far * along_rows(factors, so_far))

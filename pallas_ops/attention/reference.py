@@ -9,7 +9,7 @@ QUERY_BLOCK = 512
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, scale: float) -> jax.Array:
-    """Softmax attention of q [batch, queries, heads, dim] over k and v [batch, KV heads, keys, dim].
+    """Attention of q [batch, queries, heads, dim] over k and v [batch, KV heads, keys, dim].
 
     `visible` is [batch or 1, queries, keys]. A query that sees no key gives zeros.
     """

@@ -1,15 +1,13 @@
-"""Tiles of scores in registers: their masks, and the softmax that is built up over them."""
+"""Tiles of scores in registers, and the softmax that is built up over them."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import Index, Ref, filled, load, spread
+from pallas_ops.mosaic import Ref, filled, load, spread
 
 TILE = plgpu.Layout.WGMMA  # how the tensor cores leave a result in registers
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
@@ -24,22 +22,6 @@ def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
 def along_columns(vector: Ref, like: jax.Array) -> jax.Array:
     """Load one value for each column."""
     return spread(load(vector, PER_COLUMN), like.shape, (1,), TILE)
-
-
-def left_of(diagonal: Index, like: jax.Array) -> jax.Array:
-    """Where column < row + diagonal."""
-    row, column = (
-        plgpu.broadcasted_iota(jnp.int32, (len(like), 8), axis, layout=TILE) for axis in (0, 1)
-    )
-    # Every eighth column is in the same thread, so four registers and some constants stand for all the indices.
-    margin = lax.optimization_barrier(row + diagonal - column)
-    return jnp.concatenate([margin > start for start in range(0, like.shape[1], 8)], axis=1)
-
-
-def same_segment(row_ids: Ref, column_ids: Ref) -> Callable[[jax.Array], jax.Array]:
-    """Start loading the ids now, so that they have arrived when the scores have. The result gives the mask."""
-    rows, columns = load(row_ids, PER_ROW), load(column_ids, PER_COLUMN)
-    return lambda like: along_rows(rows, like) == spread(columns, like.shape, (1,), TILE)
 
 
 class Softmax(NamedTuple):

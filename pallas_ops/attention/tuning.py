@@ -1,4 +1,4 @@
-"""The choices that were timed rather than reasoned. `python -m benchmarks.retune` times them again."""
+"""The choices that were timed, not reasoned. `python -m benchmarks.retune` times them again."""
 
 from typing import NamedTuple
 

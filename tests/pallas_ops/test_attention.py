@@ -171,18 +171,16 @@ def test_a_named_implementation_never_falls_back():
         flash_attention(x, x, x, implementation="fast")
 
 
-def over_workers(tiles, workers, visit, costs=None):
-    dealt = None if costs is None else tiles.deal(workers, costs)
+def over_workers(tiles, visit, costs=None):
+    dealt = None if costs is None else tiles.deal(costs)
     return jax.vmap(
-        lambda: tiles.loop(workers, visit, dealt).turns, axis_name="workers", axis_size=workers
+        lambda: tiles.loop(visit, dealt).turns, axis_name="workers", axis_size=tiles.workers
     )()
 
 
 @pytest.mark.parametrize("uneven", [False, True])
-@pytest.mark.parametrize(
-    ("tiles", "workers"), [(Tiles(2, 3, 5), 4), (Tiles(1, 2, 8), 7), (Tiles(2, 2, 3), 4)]
-)
-def test_every_tile_goes_to_one_worker(tiles, workers, uneven):
+@pytest.mark.parametrize("tiles", [Tiles(2, 3, 5, 4), Tiles(1, 2, 8, 7), Tiles(2, 2, 3, 4)])
+def test_every_tile_goes_to_one_worker(tiles, uneven):
     def mark(tile, done):
         return done._replace(
             turns=done.turns
@@ -190,17 +188,17 @@ def test_every_tile_goes_to_one_worker(tiles, workers, uneven):
         )
 
     costs = jnp.asarray(np.random.default_rng(0).integers(0, 4, (tiles.batch, tiles.blocks)))
-    marks = over_workers(tiles, workers, mark, costs if uneven else None)
-    assert marks.sum() == np.bitwise_or.reduce(marks) == 2 ** np.prod(tiles) - 1
+    marks = over_workers(tiles, mark, costs if uneven else None)
+    assert marks.sum() == np.bitwise_or.reduce(marks) == 2 ** np.prod(tiles[:3]) - 1
 
 
 def test_dealing_by_cost_evens_out_the_workers():
-    tiles, workers = Tiles(2, 8, 64), 128
+    tiles = Tiles(2, 8, 64, max_workers=128)
     costs = jnp.asarray(np.random.default_rng(0).integers(1, 12, (tiles.batch, tiles.blocks)))
 
     def add_cost(tile, done):
         return done._replace(turns=done.turns + costs[tile.batch, tile.block])
 
-    loads = over_workers(tiles, workers, add_cost, costs)
+    loads = over_workers(tiles, add_cost, costs)
     assert loads.sum() == tiles.heads * costs.sum()
-    assert loads.max() < 1.1 * loads.mean() < over_workers(tiles, workers, add_cost).max()
+    assert loads.max() < 1.1 * loads.mean() < over_workers(tiles, add_cost).max()
