@@ -16,6 +16,8 @@ class SwiGLU(Layer):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         gate, up = project(x, self.gate_proj, self.up_proj)
+        if self.is_initializing():  # Weights are drawn op by op, which a remat would prevent.
+            return self.down_proj(swiglu(gate, up))
         # The backward pass reads gate and up anyway, so it recomputes their product.
         return nn.remat(lambda down, gate, up: down(swiglu(gate, up)))(self.down_proj, gate, up)
 

@@ -49,7 +49,7 @@ class CausalConv(Layer):
 class GatedRMSNorm(Layer):
     @nn.compact
     def __call__(self, x: jax.Array, gate: jax.Array) -> jax.Array:
-        gain = self.param("weight", nn.initializers.ones, x.shape[-1])
+        gain = self.stored("weight", nn.initializers.ones, x.shape[-1])
         normed = rms_norm(x.astype(jnp.float32), gain, self.spec.config.norm_eps)
         return (normed * nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
 

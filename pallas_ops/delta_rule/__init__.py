@@ -3,11 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_ops.delta_rule import reference
-from pallas_ops.dispatch import choose
+from pallas_ops.delta_rule import pallas, reference
+from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.precision import floats
-
-NORM_EPS = 1e-6
 
 
 def gated_delta_rule(
@@ -39,14 +37,10 @@ def gated_delta_rule(
     if segment_ids is not None:  # A new segment is a decay to nothing.
         is_new = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0
         log_decay = jnp.where(is_new[..., None], -jnp.inf, log_decay)
-    choose("delta rule", implementation, {"pallas": "is not written yet"})
-    q = _unit(floats(q)) * q.shape[-1] ** -0.5
-    return reference.delta_rule(q, _unit(k), v, log_decay, beta, state.astype(jnp.float32))
-
-
-def _unit(x: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return wide * jax.lax.rsqrt(jnp.square(wide).sum(axis=-1, keepdims=True) + NORM_EPS)
+    obstacle = dtype_obstacle(v.dtype) or pallas.head_size_obstacle(*state_shape[2:])
+    is_pallas = choose("delta rule", implementation, {"pallas": obstacle}) == "pallas"
+    run = pallas.delta_rule if is_pallas else reference.delta_rule
+    return run(q, k, floats(v), log_decay, beta.astype(jnp.float32), state.astype(jnp.float32))
 
 
 def _checked_state_shape(

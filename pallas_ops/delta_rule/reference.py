@@ -11,9 +11,25 @@ from jax.scipy.linalg import solve_triangular
 from pallas_ops.precision import contract
 
 CHUNK = 64
+NORM_EPS = 1e-6
 
 
-def step(
+def normalized(q: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """In float32: k of unit length, and q of that over the root of its size."""
+
+    def unit(x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        return wide * jax.lax.rsqrt(jnp.square(wide).sum(axis=-1, keepdims=True) + NORM_EPS)
+
+    return unit(q) * q.shape[-1] ** -0.5, unit(k)
+
+
+def padded(x: jax.Array) -> jax.Array:
+    """[batch, length, ...] to whole chunks. A token of zeros leaves the state as it is."""
+    return jnp.pad(x, [(0, -size % CHUNK if axis == 1 else 0) for axis, size in enumerate(x.shape)])
+
+
+def _step(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -37,12 +53,12 @@ def delta_rule(
     beta: jax.Array,
     state: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """q and k come normalized. A `log_decay` of minus infinity empties the state."""
+    """A `log_decay` of minus infinity empties the state."""
     batch, length, heads, _ = v.shape
-    q, k = (jnp.tile(x, (1, 1, heads // x.shape[2], 1)) for x in (q, k))
+    q, k = (jnp.tile(x, (1, 1, heads // x.shape[2], 1)) for x in normalized(q, k))
     inputs = [x.astype(jnp.float32) for x in (q, k, v, log_decay, beta)]
     if length == 1:
-        out, state = step(*(x[:, 0] for x in inputs), state)  # type: ignore[call-arg]
+        out, state = _step(*(x[:, 0] for x in inputs), state)  # type: ignore[call-arg]
         return out[:, None].astype(v.dtype), state
     out, state = _chunked(*map(_in_chunks, inputs), state)  # type: ignore[call-arg]
     out = out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *v.shape[2:])
@@ -50,9 +66,8 @@ def delta_rule(
 
 
 def _in_chunks(x: jax.Array) -> jax.Array:
-    """[batch, length, heads, ...] as [chunks, batch, heads, CHUNK, ...]. Zeros change no state."""
-    padding = [(0, -size % CHUNK if axis == 1 else 0) for axis, size in enumerate(x.shape)]
-    chunks = jnp.pad(x, padding).reshape(len(x), -1, CHUNK, *x.shape[2:])
+    """[batch, length, heads, ...] as [chunks, batch, heads, CHUNK, ...]."""
+    chunks = padded(x).reshape(len(x), -1, CHUNK, *x.shape[2:])
     return chunks.swapaxes(0, 1).swapaxes(2, 3)
 
 
