@@ -2,15 +2,16 @@
 
 No weight is ever converted or scaled. OR-ing a code into the mantissa of 128.0 makes it the float
 128 + code. The tensor cores sum those against the vectors exactly, and a group's scale and offset
-are applied to its sums in float32.
+are applied to its sums in float32. A type with a table first looks its codes up (`lookup.py`).
 
 The tensor cores give eight columns of sums. With several vectors each has a column, and the groups
 come one after another. With one vector, eight groups get a column each, which leaves an eighth as
 many sums to scale.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +20,25 @@ from jax.typing import DTypeLike
 
 from pallas_ops.mosaic import Ref, filled, load, spread
 from pallas_ops.quantized.kinds import Kind
+from pallas_ops.quantized.lookup import OTHER_HALF, Table
 from pallas_ops.quantized.ptx import (
     FRAGMENT,
     MAX_VECTORS,
     mask_and_set,
     only_vector,
+    pick_bytes,
     vectors_layout,
     warp_mma,
 )
-from pallas_ops.quantized.tiles import STEP_TILES, STRIP, TILE_COLUMNS, Plane, Tiles, planes
+from pallas_ops.quantized.tiles import STEP_TILES, STRIP, TILE_COLUMNS, TILE_SLICES, Tiles, planes
 
 SUMS = (STEP_TILES, STRIP, MAX_VECTORS)
 BIAS = 128  # the power of two whose bfloat16 mantissa counts in ones
 
 # For each range of groups that are summed together, their slices of the vectors.
 type Operands = dict[range, list[jax.Array]]
+# For each slice of a tile in turn, the arrays of pairs of floats whose products are added.
+type Slices = Iterator[Iterable[jax.Array]]
 
 
 def load_operands(x: Ref) -> Operands:
@@ -56,22 +61,21 @@ def add_products(
 ) -> jax.Array:
     """Add each warp's tile times its part of the vectors to `total`, shaped `SUMS`."""
     words = [load(tiles.codes.at[:, array], FRAGMENT) for array in range(kind.bits)]
-    # By how much a code's planes, as floats, add up to more than the code stands for.
-    excess = kind.zero + sum(BIAS << plane.shift for plane in planes(kind))
+    weights = (_looked_up if kind.levels else _biased)(words, kind, dtype)
+    # By how much a code's floats add up to more than its level.
+    excess = 0 if kind.levels else kind.zero + sum(BIAS << plane.shift for plane in planes(kind))
     minus_excess = filled(SUMS, _twice(-excess, dtype), FRAGMENT, jnp.int32)
 
     for groups, slices in operands.items():
         # -excess times the sum of the inputs. It cancels the excess, and the offset needs that sum.
         correction = filled(SUMS, 0, FRAGMENT)
-        for vectors in slices:
+        for vectors in slices if excess else ():
             correction = warp_mma(correction, minus_excess, vectors)
         dots = correction
-        for group, (part, vectors) in itertools.product(groups, enumerate(slices)):
+        for group, vectors in itertools.product(groups, slices):
             own = only_vector(vectors, group - groups.start) if len(groups) > 1 else vectors
-            for plane in planes(kind):
-                dots = warp_mma(
-                    dots, _as_floats(words, plane, group * len(slices) + part, dtype), own
-                )
+            for pairs in next(weights):
+                dots = warp_mma(dots, pairs, own)
         total += dots * _term(tiles, kind, 0, groups)
         if kind.terms == 2:
             total += correction * (_term(tiles, kind, 1, groups) * (kind.offset_sign / -excess))
@@ -83,15 +87,38 @@ def by_vector(total: jax.Array, count: int) -> jax.Array:
     return total if count > 1 else spread(total.sum(axis=2), SUMS, (0, 1), FRAGMENT)
 
 
-def _as_floats(words: Sequence[jax.Array], plane: Plane, index: int, dtype: DTypeLike) -> jax.Array:
-    """One slice of one plane, as pairs of floats: (128 + its bits) * 2 ** plane.shift."""
-    array, position = divmod(index * plane.width, 16)
-    ones = jnp.finfo(dtype).nmant - 7  # the mantissa bit of 128.0 that is worth 1
-    word = words[plane.shift + array]
-    moved = word >> (position - ones) if position >= ones else word << (ones - position)
-    return mask_and_set(
-        moved, (((1 << plane.width) - 1) << ones) * 0x10001, _twice(BIAS << plane.shift, dtype)
-    )
+def _biased(words: Sequence[jax.Array], kind: Kind, dtype: DTypeLike) -> Slices:
+    """For each slice, each plane as pairs of floats: (128 + step * its bits) * 2 ** its shift."""
+    lowest = jnp.finfo(dtype).nmant - 7 + kind.step // 2  # the mantissa bit that is worth a step
+
+    def as_floats(index: int, shift: int, width: int) -> jax.Array:
+        array, position = divmod(index * width, 16)
+        word = words[shift + array]
+        moved = word >> (position - lowest) if position >= lowest else word << (lowest - position)
+        mask = ((1 << width) - 1) << lowest
+        return mask_and_set(moved, mask * 0x10001, _twice(BIAS << shift, dtype))
+
+    for index in range(TILE_SLICES):
+        yield itertools.starmap(functools.partial(as_floats, index), planes(kind))
+
+
+def _looked_up(words: Sequence[jax.Array], kind: Kind, dtype: DTypeLike) -> Slices:
+    """For each slice, two arrays of pairs of floats that add up to its levels.
+
+    A magnitude becomes the low byte of a float whose mantissa counts in the table's units. The
+    floats of the table's two halves have opposite signs, so their biases cancel.
+    """
+    table = Table.of(kind.levels)
+    bias = table.unit * 2 ** jnp.finfo(dtype).nmant
+    for word in words:
+        for codes in word, word >> 16:
+            low = pick_bytes(table.low % 2**32, table.low >> 32, codes)
+            high = pick_bytes(table.high % 2**32, table.high >> 32, codes ^ OTHER_HALF)
+            for pair in 0x5150, 0x5352:  # two magnitudes, each under the high byte of the bias
+                yield [
+                    pick_bytes(low, _twice(-bias, dtype), pair),
+                    pick_bytes(high, _twice(bias, dtype), pair),
+                ]
 
 
 def _term(tiles: Tiles, kind: Kind, term: int, groups: range) -> jax.Array:

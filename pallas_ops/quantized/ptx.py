@@ -65,6 +65,22 @@ def mask_and_set(words: jax.Array, mask: int, bits: int) -> jax.Array:
     return _on_each_word(f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;", words)
 
 
+def pick_bytes(first: jax.Array | int, second: int, selectors: jax.Array | int) -> jax.Array:
+    """PTX's `prmt`, for bytes under 128 or selectors under 8. One of the arguments is an array.
+
+    Byte i of the result is that one of the eight bytes of `first` and `second` that is named by
+    nibble i of `selectors`. From 8 up that gives zero.
+    """
+    if is_interpreted():
+        nibbles = jnp.expand_dims(selectors, -1) >> 4 * jnp.arange(4) & 15
+        words = jnp.select([nibbles < 4, nibbles < 8], [jnp.expand_dims(first, -1), second])
+        return ((words >> 8 * (nibbles & 3) & 255) << 8 * jnp.arange(4)).sum(axis=-1)
+    arguments = first, second, selectors
+    (words,) = (argument for argument in arguments if not isinstance(argument, int))
+    operands = [hex(value % 2**32) if isinstance(value, int) else "$1" for value in arguments]
+    return _on_each_word(f"prmt.b32 $0, {', '.join(operands)};", words)
+
+
 def only_vector(vectors: jax.Array, index: int) -> jax.Array:
     """Eight vectors, all but one made zero. `jnp.where` would take each pair of values apart."""
     if is_interpreted():

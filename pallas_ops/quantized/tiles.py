@@ -7,6 +7,9 @@ each one tensor-core operand.
 A tile's codes are split into *planes*: their low bits, and the rest. A plane of b bits is b arrays
 of 16 by 16 half-words, each with 16 / b slices side by side in its bits. So one shift and one mask
 turn a 32-bit word into two weights.
+
+The 4-bit codes of a type with a table lie otherwise within each word: a byte holds one slice's pair
+of columns, so that one lookup (`lookup.py`) takes two slices' pairs.
 """
 
 import functools
@@ -25,6 +28,8 @@ STRIP = SLICE = 16
 TILE_COLUMNS = 256
 TILE_SLICES = TILE_COLUMNS // SLICE
 STEP_TILES = 4  # the matvec reads this many at once, one for each warp
+# The place value of each [slice, row, pair, column of the pair] in a word of a type with a table.
+_NIBBLE_VALUES = 16 ** np.arange(8, dtype=np.uint32).reshape(4, 1, 1, 2)
 
 
 class Tiles(NamedTuple):
@@ -41,7 +46,8 @@ class Plane(NamedTuple):
 
 
 def planes(kind: Kind) -> list[Plane]:
-    return [Plane(0, 4)] + [Plane(4, kind.bits - 4)] * (kind.bits > 4)
+    low = 4 if kind.bits >= 4 else 2
+    return [Plane(0, low)] + [Plane(low, kind.bits - low)] * (kind.bits > low)
 
 
 def window(columns: int) -> int:
@@ -103,7 +109,12 @@ def values(tiles: Tiles, kind: Kind) -> jax.Array:
     if tiles.factors is not None:
         terms *= tiles.factors[:, :, None].astype(jnp.float32)
     terms = jnp.repeat(terms, kind.group // SLICE, axis=2)[..., None]
-    scaled = terms[:, 0] * (_unpack_codes(tiles.codes, kind).astype(jnp.float32) - kind.zero)
+    codes = _unpack_codes(tiles.codes, kind)
+    if kind.levels:
+        levels = jnp.array(kind.levels, jnp.float32).at[codes].get(mode="promise_in_bounds")
+    else:
+        levels = kind.step * codes.astype(jnp.float32) - kind.zero
+    scaled = terms[:, 0] * levels
     return scaled + kind.offset_sign * terms[:, 1] if kind.terms == 2 else scaled
 
 
@@ -117,6 +128,9 @@ def to_rows(slices: jax.Array, shape: tuple[int, int]) -> jax.Array:
 
 def _pack_codes(slices: jax.Array, kind: Kind) -> jax.Array:
     """[tiles, 16 slices, rows, 16 columns] to `Tiles.codes`."""
+    if kind.levels:
+        pairs = slices.astype(jnp.uint32).reshape(len(slices), 4, 4, STRIP, -1, 2)
+        return (pairs * _NIBBLE_VALUES).sum((2, 5)).view(jnp.int32)
     halves = []
     for shift, width in planes(kind):
         bits = slices.astype(jnp.uint16) >> shift & (1 << width) - 1
@@ -127,6 +141,10 @@ def _pack_codes(slices: jax.Array, kind: Kind) -> jax.Array:
 
 def _unpack_codes(codes: jax.Array, kind: Kind) -> jax.Array:
     """The inverse of `_pack_codes`."""
+    if kind.levels:
+        words = codes.view(jnp.uint32)[:, :, None, :, :, None]
+        pairs = words * _NIBBLE_VALUES[::-1, ..., ::-1] >> 28
+        return pairs.reshape(len(codes), TILE_SLICES, -1, SLICE)
     halves = codes.view(jnp.uint16)[:, :, None]
     parts = [  # Each slice moves to the top of its half-word, and from there to the bottom.
         (halves[:, shift : shift + width] * _place_values(width)[::-1] >> 16 - width) << shift

@@ -12,8 +12,11 @@ import triton
 import triton.language as tl
 
 from pallas_ops.quantized.kinds import KINDS
-from pallas_ops.quantized.tiles import STRIP, window
+from pallas_ops.quantized.lookup import Table
+from pallas_ops.quantized.tiles import STRIP, planes, window
 from pallas_ops.quantized.weight import QuantizedWeight
+
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -31,6 +34,33 @@ def _plane(words, first: tl.constexpr, width: tl.constexpr, index: tl.constexpr)
 
 
 @triton.jit
+def _pick_bytes(first, second, selectors):
+    """PTX's `prmt`, as `ptx.pick_bytes`."""
+    if IS_INTERPRETED:
+        picked = 0
+        for place in tl.static_range(4):
+            nibble = selectors >> 4 * place & 15
+            word = tl.where(nibble < 4, first, tl.where(nibble < 8, second, 0))
+            picked |= (word >> 8 * (nibble & 3) & 255) << 8 * place
+    else:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, selectors], tl.int32, True, 1
+        )
+    return picked
+
+
+@triton.jit
+def _looked_up(words, low_table: tl.constexpr, high_table: tl.constexpr, index: tl.constexpr):
+    """Slice `index` as pairs of float16: 1024 + 128 + each level, in the table's units."""
+    codes = words[index // 4] >> index // 2 % 2 * 16
+    zeros = tl.zeros_like(codes)
+    low = _pick_bytes(zeros + low_table % 2**32, zeros + (low_table >> 32), codes)
+    high = _pick_bytes(zeros + high_table % 2**32, zeros + (high_table >> 32), codes ^ 0x8888)
+    levels = high - low - 0x7F7F7F80  # This adds 128 to each byte.
+    return _pick_bytes(levels, zeros + 0x64, zeros + (0x4140 + index % 2 * 0x202))
+
+
+@triton.jit
 def _term(
     words,
     factors,
@@ -38,6 +68,7 @@ def _term(
     index: tl.constexpr,
     group: tl.constexpr,
     is_k_quant: tl.constexpr,
+    dtype: tl.constexpr,
 ):
     """The scale (term 0) or the offset (term 1) of slice `index`, in float32."""
     at: tl.constexpr = (term * 256 + index * 16) // group
@@ -45,7 +76,7 @@ def _term(
         multiple = words[at // 4] << 24 - 8 * (at % 4) >> 24
         value = factors[term].to(tl.float32) * multiple.to(tl.float32)
     else:
-        value = _halves(words[at // 2], tl.float16)[at % 2]
+        value = _halves(words[at // 2], dtype)[at % 2]
     return value
 
 
@@ -75,14 +106,20 @@ def quantized_matvec(
     span: tl.constexpr,
     warps: tl.constexpr,
     bits: tl.constexpr,
+    low_bits: tl.constexpr,
     zero: tl.constexpr,
+    step: tl.constexpr,
+    low_table: tl.constexpr,
+    high_table: tl.constexpr,
+    unit: tl.constexpr,
     term_count: tl.constexpr,
     group: tl.constexpr,
     is_k_quant: tl.constexpr,
     offset_sign: tl.constexpr,
 ):
     dtype: tl.constexpr = x.dtype.element_ty
-    row_words: tl.constexpr = 4 if is_k_quant else 4 * term_count
+    term_dtype: tl.constexpr = terms.dtype.element_ty
+    row_words: tl.constexpr = term_count * 256 // group // (4 if is_k_quant else 2)
     strip = tl.program_id(0)
     line, pair = tl.arange(0, warps * 16)[:, None], tl.arange(0, 8)[None, :]
     row, first_slice = line % 16, strip * (columns // 16)
@@ -90,8 +127,8 @@ def quantized_matvec(
 
     # A tuple, because an axis of vectors would make Triton move the weights between threads.
     totals = (tl.zeros((warps * 16, 8), tl.float32),) * vectors
-    for step in range(0, span, warps):
-        tile = first_slice // 16 + step + line // 16
+    for done in range(0, span, warps):
+        tile = first_slice // 16 + done + line // 16
         own_slice = tile * 16 - first_slice
         tile = tl.minimum(tile, tiles - 1)
         words = _load(codes + (tile * bits * 16 + row) * 8 + pair, bits, 128)
@@ -106,16 +143,20 @@ def quantized_matvec(
         # Without this the assembler puts each load off until it is needed, and they wait in turn.
         tl.debug_barrier()
         for index in tl.static_range(16):
-            code = _plane(words, 0, 4, index)
-            if bits > 4:
-                code |= _plane(words, 4, bits - 4, index) << 4
             # The mantissa of a float16 1024 counts in ones, which spares a slow conversion.
-            even, odd = _halves(code | 0x64006400, tl.float16)
-            scale = _term(term_words, own_factors, 0, index, group, is_k_quant)
+            if low_table == 0:
+                code = _plane(words, 0, low_bits, index)
+                if bits > low_bits:
+                    code |= _plane(words, low_bits, bits - low_bits, index) << low_bits
+                pairs = code * step | 0x64006400
+            else:
+                pairs = _looked_up(words, low_table, high_table, index)
+            even, odd = _halves(pairs, tl.float16)
+            scale = unit * _term(term_words, own_factors, 0, index, group, is_k_quant, term_dtype)
             even, odd = scale * (even - (1024 + zero)), scale * (odd - (1024 + zero))
             if term_count == 2:
-                offset = offset_sign * _term(term_words, own_factors, 1, index, group, is_k_quant)
-                even, odd = even + offset, odd + offset
+                offset = _term(term_words, own_factors, 1, index, group, is_k_quant, term_dtype)
+                even, odd = even + offset_sign * offset, odd + offset_sign * offset
 
             at = own_slice + index
             # A tile may reach into the neighbouring strips.
@@ -140,6 +181,7 @@ def _multiply(x: jax.Array, weight: QuantizedWeight) -> jax.Array:
     rows, columns = weight.shape
     codes, terms, factors = weight.tiles
     kind = KINDS[weight.kind]
+    table = Table.of(kind.levels) if kind.levels else Table(low=0, high=0, unit=1)
     strips = triton.cdiv(rows, STRIP)
     # Few strips need more warps to fill a card.
     warps = min(triton.next_power_of_2(window(columns)), 4 if strips > 600 else 8)
@@ -161,7 +203,12 @@ def _multiply(x: jax.Array, weight: QuantizedWeight) -> jax.Array:
         span=window(columns),
         warps=warps,
         bits=kind.bits,
-        zero=kind.zero,
+        low_bits=planes(kind)[0].width,
+        zero=128 if kind.levels else kind.zero,
+        step=kind.step,
+        low_table=table.low,
+        high_table=table.high,
+        unit=table.unit,
         term_count=kind.terms,
         group=kind.group,
         is_k_quant=kind.is_k_quant,

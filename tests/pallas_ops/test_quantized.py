@@ -9,48 +9,49 @@ import pytest
 from pallas_ops import QuantizedWeight, quantized_matmul
 from pallas_ops.quantized import quantized_matmuls
 from pallas_ops.quantized.kinds import KINDS
+from tests.pallas_ops.random_ggml import abstract_weight, file_bytes, packed, random_weight
 
-K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
+RARE = ("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "TQ2_0", "TQ1_0")
 every_backend = pytest.mark.parametrize(
     "backend", ["xla", "lowered", "interpreted", "gpu", "triton"], indirect=True
 )
 
 
-@functools.cache
-def random_weight(kind, rows, columns):
-    """Random bytes with finite scales of either sign, subnormal ones too, and the gguf package's reading of them."""
-    rng, layout = np.random.default_rng(rows), KINDS[kind]
-    blocks = rng.integers(
-        256, size=(rows * columns // layout.block_weights, layout.block_bytes), dtype=np.uint8
-    )
-    scales = (rng.normal(size=(len(blocks), layout.terms)) * 1e-3).astype(np.float16)
-    blocks[:, layout.coarse_start :][:, : 2 * layout.terms] = scales.view(np.uint8)
-    data = blocks.reshape(rows, -1)
-    return data, gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def packed(kind, rows, columns):
-    return QuantizedWeight.from_ggml(random_weight(kind, rows, columns)[0], kind, (rows, columns))
-
-
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [slow(kind) if kind in RARE else kind for kind in KINDS])
 def test_repacking_loses_nothing(kind):
-    shape = (75, 768 if kind in K_QUANTS else 608)
-    (data, expected), weight = random_weight(kind, *shape), packed(kind, *shape)
+    """With scales of either sign and any size, subnormal ones too."""
+    shape = (75, 768 if KINDS[kind].is_k_quant else 608)
+    data, expected = random_weight(kind, *shape, largest=(1e-36, 1e38))
+    data, expected = data.copy(), expected.copy()
+    data[3] = expected[3] = 0  # as when an embedding grows
+    weight = QuantizedWeight.from_ggml(data, kind, shape)
     np.testing.assert_array_equal(weight.dequantize(), expected)
     np.testing.assert_array_equal(weight.to_ggml(), data)
     rows = np.array([[0, 74, 17], [33, 48, -2]])
     np.testing.assert_array_equal(weight.take(rows), expected[rows])
 
 
+def test_every_exponent_of_mxfp4_is_kept():
+    data = np.zeros((256, 17), np.uint8)
+    data[:, 0], data[:, 1] = np.arange(256), 0x91
+    weight = QuantizedWeight.from_ggml(data, "MXFP4", (256, 32))
+    np.testing.assert_array_equal(weight.to_ggml(), data)
+    expected = gguf.dequantize(data, gguf.GGMLQuantizationType.MXFP4)
+    # On a CPU, XLA takes the two scales that are subnormal in float32 for zero.
+    np.testing.assert_array_equal(weight.dequantize()[2:], expected[2:])
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_packed_size_is_within_five_percent_of_the_file(kind):
-    shape = (192, 256 if kind in K_QUANTS else 576)
-    data = jax.ShapeDtypeStruct((KINDS[kind].file_bytes(shape),), jnp.uint8)
-    assert (
-        jax.eval_shape(lambda data: QuantizedWeight.from_ggml(data, kind, shape), data).nbytes
-        <= 1.05 * data.size
-    )
+def test_the_packed_size_is_near_the_files(kind):
+    shape = (192, 256 if KINDS[kind].is_k_quant else 576)
+    growth = abstract_weight(kind, shape).nbytes / file_bytes(kind, shape)
+    assert growth == pytest.approx(KINDS[kind].growth)
+    limits = {"MXFP4": 1.06, "Q2_K": 1.2, "IQ3_S": 1.26, "IQ3_XXS": 1.41} | dict.fromkeys(RARE, 2.8)
+    assert growth <= limits.get(kind, 1.05)
 
 
 def check(backend, kinds_and_rows, columns, vectors, dtype=jnp.bfloat16, outliers=False):
@@ -81,6 +82,14 @@ def check(backend, kinds_and_rows, columns, vectors, dtype=jnp.bfloat16, outlier
         ("Q5_0", 48, 576, 1, jnp.bfloat16),
         ("Q5_1", 32, 896, 1, jnp.bfloat16),
         ("Q8_0", 32, 576, 4, jnp.bfloat16),
+        ("IQ4_XS", 16, 1024, 1, jnp.bfloat16),
+        ("Q3_K", 16, 512, 1, jnp.bfloat16),
+        slow("IQ4_NL", 32, 576, 2, jnp.float16),
+        slow("IQ3_S", 16, 512, 1, jnp.bfloat16),
+        slow("IQ3_XXS", 16, 256, 8, jnp.bfloat16),
+        slow("Q2_K", 16, 512, 1, jnp.float16),
+        slow("MXFP4", 32, 96, 1, jnp.bfloat16),
+        slow("IQ2_XS", 16, 256, 1, jnp.bfloat16),
     ],
 )
 def test_matvec(backend, kind, rows, columns, vectors, dtype):
@@ -130,7 +139,7 @@ def test_the_backward_pass_keeps_only_the_packed_weight():
 def test_bad_arguments_are_named():
     data = random_weight("Q5_K", 40, 768)[0]
     for kind, shape, message in [
-        ("Q2_K", (40, 768), "Q2_K"),
+        ("NVFP4", (40, 768), "NVFP4"),
         ("Q5_K", (40, 700), "256"),
         ("Q5_K", (41, 768), "21648"),
     ]:

@@ -7,14 +7,14 @@ import sys
 import types
 from pathlib import Path
 
-import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_ops import QuantizedWeight, dispatch, flash_attention, quantized_matmul
+from pallas_ops import dispatch, flash_attention, quantized_matmul
 from pallas_ops.quantized.kinds import KINDS
+from tests.pallas_ops.random_ggml import abstract_weight, packed, random_weight
 
 CASES = [  # kind, rows, columns, vectors, dtype
     ("Q4_K", 16, 2304, 1, "bfloat16"),
@@ -26,20 +26,19 @@ CASES = [  # kind, rows, columns, vectors, dtype
     ("Q5_1", 32, 896, 1, "float16"),
     ("Q8_0", 20, 608, 1, "float16"),
 ]
-
-
-def random_blocks(rng, kind, rows, columns):
-    layout = KINDS[kind]
-    blocks = rng.integers(
-        256, size=(rows * columns // layout.block_weights, layout.block_bytes), dtype=np.uint8
-    )
-    scales = (rng.normal(size=(len(blocks), layout.terms)) * 1e-4).astype(np.float16)
-    blocks[:, layout.coarse_start :][:, : 2 * layout.terms] = scales.view(np.uint8)
-    return blocks.reshape(rows, -1)
+MORE_CASES = [
+    ("Q2_K", 16, 256, 1, "float16"),
+    ("Q3_K", 16, 256, 1, "float16"),
+    ("IQ4_XS", 16, 256, 1, "float16"),
+    ("IQ4_NL", 16, 96, 1, "float16"),
+    ("IQ3_S", 16, 256, 1, "float16"),
+    ("IQ2_XS", 16, 256, 1, "float16"),
+    ("MXFP4", 16, 96, 1, "float16"),
+]
 
 
 def interpreted_call(*arrays, kernel, name, out_shape, grid, **options):
-    """Stands in for `jax_triton.triton_call`, and gives the arrays to Triton's interpreter as torch tensors."""
+    """Stands in for `jax_triton.triton_call`, and gives Triton's interpreter torch tensors."""
     import torch
 
     def run(*arrays):
@@ -57,16 +56,15 @@ def interpreted_call(*arrays, kernel, name, out_shape, grid, **options):
     return jax.pure_callback(run, out_shape, *arrays)
 
 
-def interpret_every_case():
+def interpret(cases, outliers):
     sys.modules["jax_triton"] = types.SimpleNamespace(triton_call=interpreted_call)
     from pallas_ops.quantized.triton_matvec import matvec
 
     rng = np.random.default_rng(0)
-    for kind, rows, columns, vectors, dtype in CASES:
-        data = random_blocks(rng, kind, rows, columns)
-        weight = QuantizedWeight.from_ggml(data, kind, (rows, columns))
-        dense = gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).astype(np.float64)
-        for outlier in (1, 3000):
+    for kind, rows, columns, vectors, dtype in cases:
+        weight = packed(kind, rows, columns)
+        dense = random_weight(kind, rows, columns)[1].astype(np.float64)
+        for outlier in outliers:
             x = rng.normal(size=(vectors, columns))
             x[:, 3:9] = outlier
             x = x.astype(jnp.dtype(dtype))
@@ -80,7 +78,13 @@ def interpret_every_case():
             print(kind, outlier, error)
 
 
-def test_the_interpreted_kernel_agrees_with_gguf():
+SUITES = {"linear": (CASES, (1, 3000)), "tables and few bits": (MORE_CASES, (1,))}
+
+
+@pytest.mark.parametrize(
+    "suite", ["linear", pytest.param("tables and few bits", marks=pytest.mark.slow)]
+)
+def test_the_interpreted_kernel_agrees_with_gguf(suite):
     """In a process of its own, because Triton reads TRITON_INTERPRET once, as it is imported."""
     pytest.importorskip("triton")
     pytest.importorskip("torch")
@@ -90,19 +94,21 @@ def test_the_interpreted_kernel_agrees_with_gguf():
         "PYTHONPATH": str(Path(__file__).parents[2]),
     }
     done = subprocess.run(
-        [sys.executable, __file__], env=os.environ | settings, capture_output=True, text=True
+        [sys.executable, __file__, suite], env=os.environ | settings, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert {line.split()[0] for line in done.stdout.splitlines()} == set(KINDS)
-
-
-def abstract_weight(kind, shape):
-    data = jax.ShapeDtypeStruct((KINDS[kind].file_bytes(shape),), jnp.uint8)
-    return jax.eval_shape(lambda data: QuantizedWeight.from_ggml(data, kind, shape), data)
+    assert {line.split()[0] for line in done.stdout.splitlines()} == {
+        case[0] for case in SUITES[suite][0]
+    }
 
 
 @pytest.mark.parametrize(
-    ("kind", "columns", "vectors", "capability"), [("Q4_K", 4096, 1, 80), ("Q5_0", 576, 2, 90)]
+    ("kind", "columns", "vectors", "capability"),
+    [
+        ("Q4_K", 4096, 1, 80),
+        ("Q5_0", 576, 2, 90),
+        pytest.param("IQ4_XS", 1024, 1, 80, marks=pytest.mark.slow),
+    ],
 )
 def test_the_compiled_kernel_reads_16_bytes_at_once(
     monkeypatch, tmp_path, kind, columns, vectors, capability
@@ -164,4 +170,4 @@ def test_portable_attention_passes_pallas_over_and_says_why_it_falls_back(monkey
 
 
 if __name__ == "__main__":
-    interpret_every_case()
+    interpret(*SUITES[sys.argv[1]])
