@@ -6,6 +6,7 @@ the tiles (`products.py`), and the warps' sums meet at the end. That takes about
 weight, so memory bounds the speed, or for a small matrix the launch.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -17,7 +18,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import Index, Pipeline, Ref, filled, kernel, load, store, tiled
+from pallas_ops.mosaic import (
+    Index,
+    Pipeline,
+    Ref,
+    filled,
+    is_interpreted,
+    kernel,
+    load,
+    store,
+    tiled,
+)
 from pallas_ops.quantized.kinds import KINDS
 from pallas_ops.quantized.products import SUMS, add_products, by_vector, load_operands
 from pallas_ops.quantized.ptx import FRAGMENT
@@ -43,6 +54,11 @@ class Plan(NamedTuple):
     margin: int  # the tiles of zeros that come before x
     warpgroups: int
 
+    @property
+    def steps(self) -> int:
+        """Of all the warpgroups together."""
+        return pl.cdiv(self.span, STEP_TILES)
+
 
 @jax.jit
 def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
@@ -51,7 +67,7 @@ def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array
     padded = pl.next_power_of_2(vectors)
     strips = [pl.cdiv(weight.shape[0], STRIP) for weight in weights]
     span = strip_span(columns)
-    warpgroups = math.gcd(span // STEP_TILES, 1 if sum(strips) > MANY_STRIPS else 2)
+    warpgroups = 2 if span > STEP_TILES and sum(strips) <= MANY_STRIPS else 1
     plan = Plan(span, span - pl.cdiv(columns, TILE_COLUMNS), warpgroups)
 
     def body(xs: list[Ref], weights: tuple[QuantizedWeight, ...], *outs: Ref, **smem: Ref) -> None:
@@ -78,7 +94,7 @@ def matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array
             "partial": plgpu.SMEM((warpgroups * STEP_TILES, *SUMS[1:]), jnp.float32),
             "summed": plgpu.Barrier(num_arrivals=warpgroups),
         },
-    )(by_group, weights)
+    )(by_group, tuple(map(_in_lines, weights)))
     return [out[:vectors, : weight.shape[0]] for out, weight in zip(outs, weights, strict=True)]
 
 
@@ -93,7 +109,7 @@ def _one_strip(
 ) -> None:
     """Each warp leaves its sums in `partial`. Once all have, the first warpgroup adds them up."""
     me = lax.axis_index("warpgroup")
-    slots = min(plan.warpgroups * STAGES, plan.span // STEP_TILES)
+    slots = plan.warpgroups * min(STAGES, pl.cdiv(plan.steps, plan.warpgroups))
     buffers = jax.tree.map(
         lambda part: plgpu.SMEM((slots, STEP_TILES, *part.shape[1:]), part.dtype), weight.tiles
     )
@@ -119,8 +135,16 @@ def _multiply(
     # The copy of x that starts at the same place in a tile as this strip.
     x = x.at[lax.div(lax.rem(first_slice, TILE_SLICES), TILE_SLICES // x.shape[0])]
 
+    last = plan.span - STEP_TILES
+    is_ragged = plan.span % STEP_TILES > 0
+
+    def start_of(step: Index) -> jax.Array:
+        return (step * plan.warpgroups + me) * STEP_TILES
+
     def tiles_of(step: Index, first: Index) -> pl.Slice:
-        return pl.ds(first + (step * plan.warpgroups + me) * STEP_TILES, STEP_TILES)
+        """A short last step starts early, on tiles that are still in the L2 cache."""
+        start = jnp.minimum(start_of(step), last) if is_ragged else start_of(step)
+        return pl.ds(first + start, STEP_TILES)
 
     def sources(step: Index) -> Tiles:
         return jax.tree.map(lambda part: part.at[tiles_of(step, first_tile)], weight.tiles)
@@ -128,9 +152,18 @@ def _multiply(
     def add_step(step: jax.Array, wait: Callable[[], Tiles], total: jax.Array) -> jax.Array:
         # The vectors come straight from global memory, while the tiles are still on their way.
         operands = load_operands(x.at[tiles_of(step, plan.margin + first_tile - own_tile)])
-        return add_products(total, wait(), KINDS[weight.kind], operands, x.dtype)
+        tiles = wait()
+        if tiles.terms.shape[1] != STRIP:  # See _in_lines.
+            tiles = tiles._replace(terms=tiles.terms.reshape(STEP_TILES, STRIP, -1))
+        added = add_products(total, tiles, KINDS[weight.kind], operands, x.dtype)
+        if not is_ragged:
+            return added
+        warp = plgpu.broadcasted_iota(jnp.int32, SUMS, 0, layout=FRAGMENT)
+        return jnp.where(warp < start_of(step) - last, total, added)  # No tile counts twice.
 
-    steps = plan.span // (STEP_TILES * plan.warpgroups)
+    steps: Index = plan.steps // plan.warpgroups
+    if plan.steps % plan.warpgroups:
+        steps += 1 - me  # The first warpgroup takes the odd step.
     total = pipeline.loop(steps, sources, add_step, filled(SUMS, 0, FRAGMENT))
     return by_vector(total, x.shape[-2])
 
@@ -141,6 +174,15 @@ def _add_up(partial: Ref, out: Ref) -> None:
     layout = tiled(warps=(max(vectors // 2, 1), 1), lanes=(min(vectors, 2), STRIP), vector=1)
     sums = (load(partial.at[warp, :, :vectors].T, layout) for warp in range(partial.shape[0]))
     store(out, functools.reduce(jnp.add, sums).astype(out.dtype))
+
+
+def _in_lines(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same memory, with the terms in lines of 16 bytes: the copy engine takes no shorter."""
+    terms = weight.tiles.terms
+    if terms.shape[2] * terms.dtype.itemsize >= 16 or is_interpreted():
+        return weight  # The interpreter copies anything, and cannot reshape a view of memory.
+    lines = terms.reshape(len(terms), -1, 16)
+    return dataclasses.replace(weight, tiles=weight.tiles._replace(terms=lines))
 
 
 def _aligned(x: jax.Array, plan: Plan) -> jax.Array:

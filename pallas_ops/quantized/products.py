@@ -24,6 +24,7 @@ from pallas_ops.quantized.lookup import OTHER_HALF, Table
 from pallas_ops.quantized.ptx import (
     FRAGMENT,
     MAX_VECTORS,
+    in_register,
     mask_and_set,
     only_vector,
     pick_bytes,
@@ -110,15 +111,14 @@ def _looked_up(words: Sequence[jax.Array], kind: Kind, dtype: DTypeLike) -> Slic
     """
     table = Table.of(kind.levels)
     bias = table.unit * 2 ** jnp.finfo(dtype).nmant
+    plus_bias, minus_bias = (in_register(_twice(sign * bias, dtype), SUMS) for sign in (1, -1))
+    low_start, high_start = (in_register(half % 2**32, SUMS) for half in (table.low, table.high))
     for word in words:
         for codes in word, word >> 16:
-            low = pick_bytes(table.low % 2**32, table.low >> 32, codes)
-            high = pick_bytes(table.high % 2**32, table.high >> 32, codes ^ OTHER_HALF)
+            low = pick_bytes(low_start, table.low >> 32, codes)
+            high = pick_bytes(high_start, table.high >> 32, codes ^ OTHER_HALF)
             for pair in 0x5150, 0x5352:  # two magnitudes, each under the high byte of the bias
-                yield [
-                    pick_bytes(low, _twice(-bias, dtype), pair),
-                    pick_bytes(high, _twice(bias, dtype), pair),
-                ]
+                yield pick_bytes(low, minus_bias, pair), pick_bytes(high, plus_bias, pair)
 
 
 def _term(tiles: Tiles, kind: Kind, term: int, groups: range) -> jax.Array:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_ops.mosaic import is_interpreted, tiled
+from pallas_ops.mosaic import filled, is_interpreted, tiled
 
 MAX_VECTORS = 8
 FRAGMENT = tiled(warps=(4, 1, 1), lanes=(1, 8, 4), vector=2)  # [4 warps, 16 rows, 8]
@@ -65,20 +65,32 @@ def mask_and_set(words: jax.Array, mask: int, bits: int) -> jax.Array:
     return _on_each_word(f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;", words)
 
 
-def pick_bytes(first: jax.Array | int, second: int, selectors: jax.Array | int) -> jax.Array:
-    """PTX's `prmt`, for bytes under 128 or selectors under 8. One of the arguments is an array.
+def pick_bytes(first: jax.Array, second: jax.Array | int, selectors: jax.Array | int) -> jax.Array:
+    """PTX's `prmt`, for bytes under 128 or selectors under 8. One of the last two is a constant.
 
     Byte i of the result is that one of the eight bytes of `first` and `second` that is named by
     nibble i of `selectors`. From 8 up that gives zero.
     """
     if is_interpreted():
         nibbles = jnp.expand_dims(selectors, -1) >> 4 * jnp.arange(4) & 15
-        words = jnp.select([nibbles < 4, nibbles < 8], [jnp.expand_dims(first, -1), second])
+        choices = [first[..., None], jnp.expand_dims(second, -1)]
+        words = jnp.select([nibbles < 4, nibbles < 8], choices)
         return ((words >> 8 * (nibbles & 3) & 255) << 8 * jnp.arange(4)).sum(axis=-1)
-    arguments = first, second, selectors
-    (words,) = (argument for argument in arguments if not isinstance(argument, int))
-    operands = [hex(value % 2**32) if isinstance(value, int) else "$1" for value in arguments]
-    return _on_each_word(f"prmt.b32 $0, {', '.join(operands)};", words)
+    if isinstance(selectors, int):
+        return _on_each_word(f"prmt.b32 $0, $1, $2, {selectors};", first, second)
+    return _on_each_word(f"prmt.b32 $0, $1, {second}, $2;", first, selectors)
+
+
+def in_register(word: int, shape: tuple[int, ...]) -> jax.Array:
+    """A constant that ptxas cannot see through, so that it stays in a register.
+
+    An instruction holds one constant, and ptxas would move a second into place before each use.
+    No lane is both before and after this one, so the masks below add nothing.
+    """
+    words = filled(shape, word, FRAGMENT, jnp.int32)
+    masks = ".reg .b32 lt, gt; mov.b32 lt, %lanemask_lt; mov.b32 gt, %lanemask_gt;"
+    instructions = f"{{ {masks} lop3.b32 $0, lt, gt, $1, 0xEA; }}"
+    return words if is_interpreted() else _on_each_word(instructions, words)
 
 
 def only_vector(vectors: jax.Array, index: int) -> jax.Array:
@@ -103,19 +115,21 @@ def only_vector(vectors: jax.Array, index: int) -> jax.Array:
     return select(vectors)
 
 
-def _on_each_word(instruction: str, words: jax.Array) -> jax.Array:
-    """Run an instruction that reads $1 and writes $0 on each int32 of a fragment."""
+def _on_each_word(instruction: str, *fragments: Any) -> jax.Array:
+    """Run PTX that reads $1, $2... and writes $0, on each int32 of the fragments."""
 
     @plgpu.inline_mgpu(
-        arg_types=(FRAGMENT,),
-        return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, FRAGMENT),
+        arg_types=(FRAGMENT,) * len(fragments),
+        return_type=plgpu.ShapeDtypeStruct(fragments[0].shape, jnp.int32, FRAGMENT),
     )
-    def apply(_: Any, words: Any) -> Any:
+    def apply(_: Any, *fragments: Any) -> Any:
         i32 = ir.IntegerType.get_signless(32)
-        results = [llvm.inline_asm(i32, [word], instruction, "=r,r") for word in _words(words, i32)]
-        return _like(words, results)
+        constraints = "=r" + ",r" * len(fragments)
+        operands = zip(*(_words(fragment, i32) for fragment in fragments), strict=True)
+        results = [llvm.inline_asm(i32, words, instruction, constraints) for words in operands]
+        return _like(fragments[0], results)
 
-    return apply(words)
+    return apply(*fragments)
 
 
 def _like(array: Any, words: list[ir.Value]) -> Any:

@@ -57,8 +57,8 @@ def window(columns: int) -> int:
 
 
 def strip_span(columns: int) -> int:
-    """The tiles that the matvec reads for a strip: its window, in whole steps."""
-    return cdiv(window(columns), STEP_TILES) * STEP_TILES
+    """The tiles that the matvec reads for a strip: its window, but at least one step."""
+    return max(window(columns), STEP_TILES)
 
 
 @functools.partial(jax.jit, static_argnames="kind")

@@ -101,9 +101,21 @@ def test_mixed_types_in_one_kernel_with_outliers(backend):
     check(backend, [("Q4_K", 24), ("Q6_K", 16)], 1024, 1, outliers=True)
 
 
+@every_backend
+@pytest.mark.parametrize(("kind", "columns"), [("Q4_K", 2560), slow("Q4_0", 1312)])
+def test_a_short_last_step_counts_each_tile_once(backend, kind, columns):
+    check(backend, [(kind, 32)], columns, 1)
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+def test_four_types_in_one_kernel_at_an_odd_count_of_steps(backend):
+    check(backend, [("IQ4_XS", 10240), ("Q3_K", 48), ("IQ3_S", 48), ("IQ4_NL", 32)], 2560, 1)
+
+
 @pytest.mark.parametrize("backend", ["gpu", "triton"], indirect=True)
 @pytest.mark.parametrize(
-    ("kind", "rows", "columns", "vectors"), [("Q4_K", 10240, 4096, 1), ("Q6_K", 512, 14336, 8)]
+    ("kind", "rows", "columns", "vectors"),
+    [("Q4_K", 10240, 4096, 1), ("Q6_K", 512, 14336, 8), ("IQ4_XS", 512, 17408, 1)],
 )
 def test_large_matvec(backend, kind, rows, columns, vectors):
     check(backend, [(kind, rows)], columns, vectors)
