@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,16 +47,38 @@ def launch_options(environment: Mapping[str, str]) -> dict[str, Any]:
         bind = {"coordinator_bind_address": address} if _is_loopback(host) else {}
         return options | bind | {"cluster_detection_method": "deactivate"}
 
-    tasks = environment.get("SLURM_NTASKS", "1")
-    if (
-        "SLURM_STEP_NODELIST" not in environment
-        or environment.get("SLURM_STEP_NUM_TASKS", tasks) == "1"
-    ):
+    tasks = environment.get("SLURM_STEP_NUM_TASKS", environment.get("SLURM_NTASKS", "1"))
+    if "SLURM_STEP_NODELIST" not in environment or tasks == "1":
         return {}
-    # JAX gives a node's nth task its nth GPU, which is wrong for a task that is alone or was given its own.
-    is_alone = environment.get("SLURM_STEP_NUM_NODES") == tasks
-    takes_all = is_alone or "," not in environment.get("CUDA_VISIBLE_DEVICES", ",")
-    return {"cluster_detection_method": "slurm"} | ({"local_device_ids": []} if takes_all else {})
+    own = _own_gpus(environment, int(tasks))
+    return {"cluster_detection_method": "slurm"} | (
+        {} if own is None else {"local_device_ids": own}
+    )
+
+
+def _own_gpus(environment: Mapping[str, str], tasks: int) -> list[int] | None:
+    """A Slurm task's share of the GPUs that it sees. Empty is all of them.
+
+    None leaves it to JAX, which obeys JAX_LOCAL_DEVICE_IDS, or gives the nth task the nth GPU.
+    """
+    if environment.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    even = math.ceil(tasks / int(environment.get("SLURM_STEP_NUM_NODES", "1")))
+    layout = environment.get("SLURM_STEP_TASKS_PER_NODE", str(even))  # as in "4(x2),3"
+    tasks_a_node = max(int(group.partition("(")[0]) for group in layout.split(","))
+    if tasks_a_node == 1:
+        return []
+    if "CUDA_VISIBLE_DEVICES" not in environment:
+        return None
+
+    visible = len(environment["CUDA_VISIBLE_DEVICES"].split(","))
+    asked = int(environment.get("SLURM_GPUS_PER_TASK", "0").rpartition(":")[2])  # as in "h100:2"
+    on_node = int(environment.get("SLURM_GPUS_ON_NODE", visible))
+    if visible <= asked or visible < max(on_node, tasks_a_node):  # Slurm hides the other tasks'.
+        return []
+    share = visible // tasks_a_node
+    first = share * int(environment.get("SLURM_LOCALID", "0"))
+    return list(range(first, first + share))
 
 
 def is_first() -> bool:

@@ -190,6 +190,27 @@ def test_the_shape_of_a_mesh_of_eight_devices(small, settings, may_idle, expecte
             mesh_shape(config, 8, may_idle=may_idle)
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("CUDA_VISIBLE_DEVICES=0,1", []),
+        ("CUDA_VISIBLE_DEVICES=6,7 SLURM_GPUS_PER_TASK=2", []),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_GPUS_PER_TASK=h100:4", []),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_GPUS_ON_NODE=16", []),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3", [3]),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 SLURM_GPUS_ON_NODE=8", [6, 7]),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 SLURM_GPUS_PER_TASK=2", [6, 7]),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 SLURM_STEP_TASKS_PER_NODE=6,2", [3]),
+        ("CUDA_VISIBLE_DEVICES=0,1 JAX_LOCAL_DEVICE_IDS=1", None),
+        ("SLURM_STEP_TASKS_PER_NODE=1(x8) JAX_LOCAL_DEVICE_IDS=1", None),
+    ],
+)
+def test_the_last_of_a_nodes_four_slurm_tasks_takes_its_own_gpus(variables, expected):
+    step = {"SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_NODES": "2"}
+    step |= {"SLURM_LOCALID": "3"} | dict(pair.split("=") for pair in variables.split())
+    assert launch_options(step).get("local_device_ids") == expected
+
+
 def test_a_launch_is_read_from_the_environment():
     named = {"SCOPS_COORDINATOR": "127.0.0.1:7000", "SCOPS_PROCESSES": "2", "SCOPS_PROCESS_ID": "1"}
     step = {"SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "16", "SLURM_STEP_NUM_NODES": "2"}
