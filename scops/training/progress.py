@@ -72,18 +72,21 @@ def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | Non
         BarColumn(bar_width=None),
         TextColumn("{task.description}"),
     )
-    with Progress(
-        *columns, console=console, disable=not console.is_terminal, refresh_per_second=4
-    ) as bar:
-        task = bar.add_task("", total=job.steps, completed=start)
+    bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4)
+    task = bar.add_task("", total=job.steps, completed=start)
 
-        def show(step: int, line: Line | None) -> None:
-            bar.update(task, completed=step, description=_describe(job, line) if line else None)
-            if line and (not console.is_terminal or "valid_loss" in line):
-                valid = f"  valid loss {line['valid_loss']:.4f}" if "valid_loss" in line else ""
-                logger.info("step %d/%d  %s%s", step, job.steps, _describe(job, line), valid)
+    def show(step: int, line: Line | None) -> None:
+        bar.update(task, completed=step, description=_describe(job, line) if line else None)
+        if line and (not console.is_terminal or "valid_loss" in line):
+            valid = f"  valid loss {line['valid_loss']:.4f}" if "valid_loss" in line else ""
+            logger.info("step %d/%d  %s%s", step, job.steps, _describe(job, line), valid)
 
+    bar.start()
+    try:
         yield show
+    finally:
+        with contextlib.suppress(OSError):  # The terminal may have hung up.
+            bar.stop()
 
 
 def _describe(job: Job, line: Line) -> str:
