@@ -7,6 +7,7 @@ whose name is a number was whole once, and is checked against its checksums befo
 import itertools
 import json
 import logging
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import jax
 import numpy as np
 
 from scops.atomic import PARTIAL, publish
+from scops.errors import UserError
 from scops.store.checksums import checksums, find_damage, sha256
 
 logger = logging.getLogger(__name__)
@@ -82,6 +84,15 @@ class CheckpointStore:
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / str(step))
 
+    def require_plain_path(self) -> None:
+        """orbax finds the parts of a checkpoint by a glob, in which it does not escape the path."""
+        path = str(self.path.parent.absolute())
+        if re.search(r"\[[^/]+\]", path):
+            raise UserError(
+                f"checkpoints cannot be saved under {path}, because it has square brackets. Choose "
+                "another out=, or name a symbolic link to the folder"
+            )
+
     def recover(self) -> Checkpoint | None:
         """The newest sound checkpoint. Newer ones are set aside, since their steps run again."""
         for checkpoint in reversed(self.all()):
@@ -104,10 +115,14 @@ class CheckpointStore:
         """
         draft = self.path.absolute() / f"{step}{PARTIAL}"
         writing = _orbax().save_checkpointables_async(draft, dict(trees))
+        counts = {name: len(jax.tree.leaves(tree)) for name, tree in trees.items()}
 
         def finish() -> None:
             writing.result()
             if jax.process_index() == 0:
+                for name, count in counts.items():
+                    if (found := _count_arrays(draft / name)) < count:
+                        raise OSError(f"only {found} of the {count} arrays in {name} can be read")
                 (draft / PROGRESS).write_text(json.dumps(progress))
                 (draft / CHECKSUMS).write_text(json.dumps(checksums(draft), indent=1))
                 publish(draft, self.at(step).path)
@@ -121,6 +136,15 @@ class CheckpointStore:
         for old in self.all()[:-keep]:
             # Renamed first, so that a half-removed one is not taken for damaged.
             shutil.rmtree(old.path.rename(old.path.with_suffix(PARTIAL)), ignore_errors=True)
+
+
+def _count_arrays(tree: Path) -> int:
+    """How many a reader would find. orbax reports success even if it left them out of its index."""
+    import tensorstore
+
+    index = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{tree}/"}}
+    keys = tensorstore.KvStore.open(index).result().list().result()
+    return sum(key.endswith((b"/.zarray", b"/zarr.json")) for key in keys)
 
 
 def _orbax() -> Any:

@@ -40,7 +40,7 @@ class Base:
         """A source that is itself a run is named by its checkpoint, since it may train on."""
         if not Path(source).is_absolute():
             return cls(source, fingerprint, quantize)
-        if checkpoint := _checkpoint_in(Path(source), fingerprint):
+        if checkpoint := find_checkpoint(Path(source), fingerprint):
             source = str(checkpoint.path)
         return cls(
             source, fingerprint, quantize, os.path.relpath(source, run.expanduser().resolve())
@@ -55,7 +55,7 @@ class Base:
 
     def checkpoint(self, run: Path) -> Checkpoint | None:
         """If it is another run's checkpoint, and can still be found."""
-        found = (_checkpoint_in(place, self.fingerprint) for place in self.places(run))
+        found = (find_checkpoint(place, self.fingerprint) for place in self.places(run))
         return next(filter(None, found), None)
 
     def locations(self, run: Path) -> list[str]:
@@ -130,7 +130,7 @@ def run_folder(path: Path) -> Path | None:
     return store.parent if is_step and is_run(store.parent) else None
 
 
-def _checkpoint_in(path: Path, fingerprint: str) -> Checkpoint | None:
+def find_checkpoint(path: Path, fingerprint: str) -> Checkpoint | None:
     """The checkpoint with this fingerprint, if the path names a run that still has it."""
     folder = run_folder(path)
     for checkpoint in CheckpointStore(folder / CHECKPOINTS).all() if folder else []:

@@ -1,19 +1,19 @@
-"""A run folder from its trainer's side: claiming it, checking that it is the same run, and the metrics log."""
+"""A run's folder as its trainer writes it."""
 
 import contextlib
 import dataclasses
 import fcntl
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scops.atomic import PARTIAL, atomically, flush, remove_drafts
+from scops.atomic import PARTIAL, atomically, draft_of, flush, publish, remove_drafts
 from scops.config import Config, dump_config, load_config
 from scops.errors import UserError
-from scops.formats.fingerprint import fingerprints_match
 from scops.store import record as run
 from scops.store.checkpoints import CheckpointStore
 from scops.store.checksums import checksums
@@ -22,7 +22,9 @@ from scops.training.job import Job
 
 LOCK = ".scops-lock"
 _CLUTTER = {LOCK, ".DS_Store", "lost+found"}
-_FIRST_FILES = {run.TOKENIZER}  # what a start leaves if it is killed before the record
+_FIRST_FILES = {run.TOKENIZER, run.BASE}  # A start writes them before the record.
+# The sections that may change when a run resumes, and that shape its weights.
+TRAINING_SECTIONS = ("train", "optimizer", "mesh")
 
 
 @dataclass(frozen=True)
@@ -35,33 +37,38 @@ class RunFolder:
 
     @property
     def has_progress(self) -> bool:
-        """Whether it ever saved. Until then its settings may change freely, since it starts again from step 0."""
-        return run.is_run(self.path) and any(
-            PARTIAL not in path.name for path in self.checkpoints.path.glob("[0-9]*")
-        )
+        """Whether it ever saved. Until then it starts from step 0, so any setting may change."""
+        saves = self.checkpoints.path.glob("[0-9]*")
+        return run.is_run(self.path) and any(PARTIAL not in path.name for path in saves)
 
-    def saved_tokenizer(self) -> Tokenizer | None:
-        return run.run_tokenizer(self.path) if self.has_progress else None
+    def saved_config(self) -> Config | None:
+        path = self.path / run.CONFIG
+        return load_config(path) if path.exists() else None
 
-    def require_free_or_run(self) -> None:
+    def require_usable(self) -> None:
+        """It is new, empty or a run, and checkpoints can be saved in it."""
+        self.checkpoints.require_plain_path()
         if not self.path.exists() or run.is_run(self.path):
             return
         if self.path.is_dir():
             names = {path.name for path in self.path.iterdir()}
-            names = {name for name in names if not (LOCK in names and name.endswith(PARTIAL))}
-            if names <= _CLUTTER | (_FIRST_FILES if LOCK in names else set()):
+            if LOCK in names:  # A start may have been killed.
+                names = {name for name in names - _FIRST_FILES if not name.endswith(PARTIAL)}
+            if names <= _CLUTTER:
                 return
         raise UserError(
-            f"{self.path} exists and is not a run, so it is left alone; choose another folder with out="
+            f"{self.path} exists and is not a run, so it is left alone; choose another out="
         )
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other trainers out. The system drops the lock when its process ends, however it ends."""
-        self.require_free_or_run()
+        """Keep other trainers out. The system drops the lock however its process ends."""
+        self.require_usable()
         is_new = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / LOCK).open("a") as lock:
+        with self._explaining_failure():
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / LOCK).open("a")
+        with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -71,9 +78,8 @@ class RunFolder:
             try:
                 yield
             finally:
-                if is_new and {path.name for path in self.path.iterdir()} == {
-                    LOCK
-                }:  # It was refused before it began.
+                names = {path.name for path in self.path.iterdir()}
+                if is_new and names <= {LOCK, *_FIRST_FILES}:  # It was refused before it began.
                     shutil.rmtree(self.path)
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A forked worker may still hold the file open.
 
@@ -82,79 +88,93 @@ class RunFolder:
         if not (self.path / LOCK).exists():
             raise UserError(f"{self.path} must be on a file system that all the processes share")
 
-    def require_same_run(self, job: Job) -> None:
-        if not self.has_progress:
+    def keep_base(self, base: run.Base | None) -> None:
+        """If the base is another run's checkpoint, link to its files: that run will prune it."""
+        kept = self.path / run.BASE
+        if base and run.find_checkpoint(kept, base.fingerprint):
             return
-        saved = _identity(run.RunRecord.read(self.path), run.run_tokenizer(self.path))
-        asked = _identity(job.record, job.tokenizer)
-        key = "model.source's fingerprint"
-        if key in saved and fingerprints_match(asked.get(key, ""), saved[key]):
-            saved[key] = asked[key]
-        if changed := [name for name in saved | asked if saved.get(name) != asked.get(name)]:
-            lines = "".join(
-                f"\n  {name}: was {saved.get(name)}, is now {asked.get(name)}" for name in changed
-            )
-            raise UserError(
-                f"{self.path} holds another run, which cannot resume with these changes:{lines}\n"
-                f"Choose another folder with out=. To start from this run's weights, add "
-                f"model=null model.source={self.path}."
-            )
+        checkpoint = base.checkpoint(self.path) if base else None
+        if checkpoint is None:
+            return
+        origin = checkpoint.path.parents[1]
+        with self._explaining_failure():
+            remove_drafts(kept)
+            with atomically(kept) as draft:
+                for part in checkpoint.path, origin / run.TOKENIZER, origin / run.BASE:
+                    if part.exists():
+                        _link_weights(part, draft / part.relative_to(origin))
+                shutil.copy(origin / run.RECORD, draft)
+                shutil.rmtree(kept, ignore_errors=True)  # of an earlier start, which never saved
 
     def begin(self, job: Job, step: int) -> None:
-        """Write the settings, and forget what was logged after `step`, since those steps will run again."""
-        tokenizer = self.path / run.TOKENIZER
-        if self.has_progress:
-            sums = run.RunRecord.read(self.path).tokenizer_checksums
-        else:
-            shutil.rmtree(tokenizer, ignore_errors=True)
-            remove_drafts(tokenizer)
-            with atomically(tokenizer) as draft:
-                job.tokenizer.save(draft)
-            sums = checksums(tokenizer)
-        self._replace(
-            run.RECORD, dataclasses.replace(job.record, tokenizer_checksums=sums).to_json()
-        )
-        self._replace(run.CONFIG, dump_config(self._settings_in_force(job, step)))
-        kept = (line for line in run.read_metrics(self.path) if line["step"] <= step)
-        self._replace(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in kept))
-        self.checkpoints.path.mkdir(exist_ok=True)
-        flush(self.path)
+        """Write the settings, and forget what was logged after `step`, which will run again."""
+        with self._explaining_failure():
+            config = job.config
+            if step < job.steps:
+                sums = self._save_tokenizer(job.tokenizer)
+                record = dataclasses.replace(job.record, tokenizer_checksums=sums)
+                self._write(run.RECORD, record.to_json())
+            else:
+                config = self._keep_finished(job)
+            self._write(run.CONFIG, dump_config(config))
+            kept = (line for line in run.read_metrics(self.path) if line["step"] <= step)
+            self._write(run.METRICS, "".join(f"{json.dumps(line)}\n" for line in kept))
+            self.checkpoints.path.mkdir(exist_ok=True)
+            flush(self.path)
 
-    def _settings_in_force(self, job: Job, step: int) -> Config:
-        """With no step left, new settings for training touch no weight, so those that did stay on record."""
-        if step < job.steps or not (self.path / run.CONFIG).exists():
-            return job.config
-        saved = load_config(self.path / run.CONFIG)
-        return dataclasses.replace(
-            job.config, train=saved.train, optimizer=saved.optimizer, mesh=saved.mesh
-        )
+    def _keep_finished(self, job: Job) -> Config:
+        """With no step left, only places change. What made the weights stays on record."""
+        saved_base = run.RunRecord.read(self.path).base
+        if saved_base and job.record.base:
+            moved = dataclasses.replace(job.record.base, fingerprint=saved_base.fingerprint)
+            self._amend_record(base=dataclasses.asdict(moved))
+        saved = self.saved_config() or job.config
+        sections = {name: getattr(saved, name) for name in TRAINING_SECTIONS}
+        return dataclasses.replace(job.config, **sections)
 
-    def _replace(self, name: str, text: str) -> None:
+    def _save_tokenizer(self, tokenizer: Tokenizer) -> dict[str, str]:
+        """Returns its checksums."""
+        folder = self.path / run.TOKENIZER
+        if not self.has_progress:
+            shutil.rmtree(folder, ignore_errors=True)
+        elif (saved := run.RunRecord.read(self.path)).format == run.FORMAT_VERSION:
+            return saved.tokenizer_checksums
+        else:  # Its files are replaced by today's reading, and the run must open at any moment.
+            self._amend_record(tokenizer_checksums={})
+        remove_drafts(folder)
+        with draft_of(folder) as draft:
+            tokenizer.save(draft)
+            sums = checksums(draft)
+            for name in sums:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                publish(draft / name, folder / name)
+        return sums
+
+    def _amend_record(self, **fields: Any) -> None:
+        """Change fields that all formats share, and leave the record in its own."""
+        stored = json.loads((self.path / run.RECORD).read_bytes())
+        self._write(run.RECORD, json.dumps(stored | fields, indent=2) + "\n")
+
+    def _write(self, name: str, text: str) -> None:
         remove_drafts(self.path / name)
         with atomically(self.path / name) as draft:
             draft.write_text(text, encoding="utf-8")
 
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"cannot write the run {self.path}: {error!s:.300}") from None
 
-def _identity(record: run.RunRecord, tokenizer: Tokenizer) -> dict[str, Any]:
-    """What may not change, by the names that the config uses."""
-    identity = {f"model.{name}": value for name, value in vars(record.model).items()}
-    if base := record.base:
-        identity |= {
-            "model.source's fingerprint": base.fingerprint,
-            "model.quantize": base.quantize,
-        }
-    if lora := record.lora:
-        identity |= {
-            "lora.rank": lora.rank,
-            "lora.alpha": lora.alpha,
-            "lora.targets": sorted(set(lora.targets)),
-        }
-    return identity | {
-        "the tokenizer's fingerprint": tokenizer.fingerprint,
-        "the training data's fingerprint": record.data_fingerprint,
-        "seed": record.seed,
-        "train.batch_size": record.batch_size,
-        "data.seq_len": record.seq_len,
-        "optimizer.name": record.optimizer,
-        "the loss": record.loss,
-    }
+
+def _link_weights(source: Path, target: Path) -> None:
+    """Copy a folder, less any optimizer's state. On one file system the copy takes no room."""
+
+    def link(file: str, copy: str) -> None:
+        try:
+            os.link(file, copy)
+        except OSError:  # Another file system, or one with no hard links.
+            shutil.copyfile(file, copy)
+
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("optimizer"), copy_function=link)

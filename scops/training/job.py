@@ -9,15 +9,21 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
 from model import Transformer
 from scops.config import Config
+from scops.config.checks import MAX_COUNT
 from scops.data import Batch, Dataset, open_dataset
-from scops.formats import resolve_dtype
-from scops.store.record import Base, RunRecord
+from scops.errors import UserError
+from scops.formats import LoadedModel, resolve_dtype
+from scops.formats.run import is_base_of
+from scops.store.record import BASE, FORMAT_VERSION, Base, RunRecord, find_checkpoint, run_tokenizer
 from scops.text import Tokenizer
+from scops.text.json_file import read_text
 from scops.training.chat_tokens import warn_of_untrained_chat_tokens
 from scops.training.objective import SFT, Loss, Variables, own_objective
 from scops.training.optimizer import Optimizer, choose_optimizer
@@ -41,6 +47,7 @@ class Job:
     step: Step
     frozen: Variables
     inherited: Variables  # the source's weights that will train; empty when they start at random
+    has_same_base: bool  # as the run that it resumes
 
     @property
     def mesh(self) -> Mesh | None:
@@ -60,25 +67,27 @@ class Job:
 
     @cached_property
     def batch_shapes(self) -> Batch:
-        shape, sharding = (
-            (self.config.train.batch_size, self.config.data.seq_len),
-            by_rows(self.mesh),
-        )
-        return jax.tree.map(
-            lambda rows: jax.ShapeDtypeStruct(shape, rows.dtype, sharding=sharding), self.batch(1)
-        )
+        size = self.config.train.batch_size
+
+        def of_all_rows(row: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = size, *row.shape[1:]
+            return jax.ShapeDtypeStruct(shape, row.dtype, sharding=by_rows(self.mesh))
+
+        return jax.tree.map(of_all_rows, self.train.batch(0, 1))
 
     def initial_state(self) -> TrainState:
         """Made on the devices, each shard where it will stay. This uses up `inherited`."""
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
-        seed, weights = jnp.uint32(self.config.seed), self.inherited
-        # Hundreds of draws in one program take a GPU minutes to compile. Where they must be, to be made in shards,
-        # it helps to keep XLA from joining them into huge kernels.
+        seed = jnp.uint32(self.config.seed)
+        weights = self.inherited
+        # Hundreds of random draws in one program take a GPU minutes to compile. Shards must be made
+        # in one, and then it helps to keep XLA from fusing the draws into huge kernels.
         if not weights and self.mesh is None:
             weights = _op_by_op(self._draw, seed)
-        unjoined = {"xla_disable_hlo_passes": "multi_output_fusion"}
         create = jax.jit(
-            self._create, donate_argnums=0, out_shardings=shardings, compiler_options=unjoined
+            self._create,
+            donate_argnums=0,
+            out_shardings=jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes),
+            compiler_options={"xla_disable_hlo_passes": "multi_output_fusion"},
         )
         return create(weights, seed)
 
@@ -88,21 +97,20 @@ class Job:
         return self.train.batch(step - 1, size, own_rows(size, self.mesh))
 
     def _create(self, weights: Variables, seed: jax.Array) -> TrainState:
-        return self.step.initial_state(
-            jax.tree.map(lambda w: w.astype(jnp.float32), weights or self._draw(seed))
-        )
+        return self.step.initial_state(optax.tree.cast(weights or self._draw(seed), jnp.float32))
 
     @cached_property
     def _draw(self) -> jax.stages.Wrapped:
-        """The random weights for a seed. It is jitted so that their shapes and their values come from one trace."""
-        model, collection = self.step.model, "lora" if self.config.lora else "params"
+        """The random weights for a seed. Jitted, their shapes and values come from one trace."""
+        model = self.step.model
+        collection = "lora" if model.lora else "params"
         return jax.jit(
             lambda seed: {collection: model.initial_variables(jax.random.key(seed))[collection]}
         )
 
 
 def _op_by_op(function: jax.stages.Wrapped, argument: jax.Array) -> Variables:
-    """Run only the ops that the result needs, one at a time, so that each is compiled once for each shape."""
+    """Run the ops that the result needs one at a time, so that each shape is compiled only once."""
     traced = function.trace(argument)
     needed, _ = dce_jaxpr(
         traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals), instantiate=True
@@ -114,49 +122,97 @@ def _op_by_op(function: jax.stages.Wrapped, argument: jax.Array) -> Variables:
 
 def prepare(
     config: Config,
-    own_tokenizer: Tokenizer | None = None,
     optimizer: Optimizer | None = None,
     loss: Loss | None = None,
+    *,
+    resumes: bool = False,
 ) -> Job:
-    """`own_tokenizer` is the one that a resumed run saved, which spares training it again."""
-    dtype, mesh = resolve_dtype(config.train.dtype), make_mesh(config)
-    source = load_source(config, dtype, mesh)
-    tokenizer = choose_tokenizer(config, source, own_tokenizer)
+    """A job that `resumes` takes its base, and any tokenizer that it trained, from its folder."""
+    out = Path(config.out).expanduser()
+    saved = RunRecord.read(out) if resumes else None
+    started_in_format = saved.started_in_format if saved else FORMAT_VERSION
+    dtype = resolve_dtype(config.train.dtype)
+    mesh = make_mesh(config)
+
+    source = load_source(_at_base_checkpoint(config, saved), dtype, mesh)
+    tokenizer = choose_tokenizer(config, source, run_tokenizer(out) if resumes else None)
     shape = model_shape(config, source, tokenizer)
-    train, valid = open_dataset(config.data, tokenizer, seed=config.seed)
+    lora = config.lora
+    frozen, inherited = split_source(config, source, mesh)
+    if config.model.chat_template:
+        tokenizer = tokenizer.with_template(
+            read_text(Path(config.model.chat_template).expanduser())
+        )
+    train, valid = open_dataset(
+        config.data, tokenizer, seed=config.seed, exclude=[out], lenient=started_in_format == 1
+    )
     if train.chat:
-        tokenizer = tokenizer.for_chat()
-    if train.chat and source and config.lora:
+        tokenizer = tokenizer.for_chat(train.template_kwargs)
+    if train.chat and source and lora:
         warn_of_untrained_chat_tokens(source, tokenizer, train, mesh)
 
+    steps = _count_steps(config, train)
+    step = Step(
+        Transformer(shape, dtype, config.model.kernels, lora),
+        *choose_optimizer(config.optimizer, steps, optimizer),
+        clip_norm=config.optimizer.clip_norm,
+        accumulation=config.train.accumulation,
+        objective=own_objective(loss) if loss else SFT,
+        mesh=mesh,
+    )
+    record = RunRecord(
+        model=shape,
+        lora=lora,
+        base=_base(config, source, saved) if source else None,
+        data_fingerprint=train.fingerprint,
+        seed=config.seed,
+        batch_size=config.train.batch_size,
+        seq_len=config.data.seq_len,
+        optimizer=config.optimizer.name,
+        loss=step.objective.name,
+        started_in_format=started_in_format,
+    )
+    same_base = bool(saved and source and is_base_of(saved, source))
+    job = Job(config, record, tokenizer, train, valid, steps, step, frozen, inherited, same_base)
+    if optimizer is None:
+        return job
+    return replace(job, record=replace(record, optimizer=_own_optimizer_name(job)))
+
+
+def _at_base_checkpoint(config: Config, saved: RunRecord | None) -> Config:
+    """A source that is a run may have trained on. This run goes on from the step that it took."""
+    if not (saved and saved.base and config.model.source):
+        return config
+    out = Path(config.out).expanduser()
+    named = Path(config.model.source).expanduser().resolve()
+    checkpoint = find_checkpoint(named, saved.base.fingerprint)
+    if not checkpoint and any(named in (at, at.parent.parent) for at in saved.base.places(out)):
+        checkpoint = saved.base.checkpoint(out)
+    if not checkpoint:
+        return config
+    return replace(config, model=replace(config.model, source=str(checkpoint.path)))
+
+
+def _base(config: Config, source: LoadedModel, saved: RunRecord | None) -> Base | None:
+    out = Path(config.out).expanduser().resolve()
+    if saved and Path(source.source).is_relative_to(out / BASE):  # The original is pruned.
+        return saved.base and replace(saved.base, quantize=config.model.quantize)
+    return Base.of(source.source, source.fingerprint, config.model.quantize, out)
+
+
+def _count_steps(config: Config, train: Dataset) -> int:
     steps = config.train.steps or DEFAULT_STEPS
     if config.train.epochs:
-        steps = math.ceil(config.train.epochs * train.rows / config.train.batch_size)
+        exact = config.train.epochs * train.rows / config.train.batch_size
+        if exact > MAX_COUNT:
+            raise UserError(f"train.epochs comes to {exact:.3g} steps; the most is {MAX_COUNT:,}")
+        steps = math.ceil(exact)
     if config.optimizer.warmup_steps > steps:
         logger.warning(
             "The run ends after %d steps, before optimizer.warmup_steps brings it to optimizer.lr.",
             steps,
         )
-    model = Transformer(shape, dtype, config.model.kernels, config.lora)
-    update, schedule = choose_optimizer(config.optimizer, steps, optimizer)
-    objective = own_objective(loss) if loss else SFT
-    clip_norm = config.optimizer.clip_norm
-    step = Step(model, update, schedule, clip_norm, config.train.accumulation, objective, mesh)
-
-    base = source and Base.of(
-        source.source, source.fingerprint, config.model.quantize, Path(config.out)
-    )
-    order = config.seed, config.train.batch_size, config.data.seq_len
-    method = config.optimizer.name, objective.name
-    record = RunRecord(shape, config.lora, base, train.fingerprint, *order, *method)
-    job = Job(
-        config, record, tokenizer, train, valid, steps, step, *split_source(config, source, mesh)
-    )
-    return (
-        replace(job, record=replace(record, optimizer=_own_optimizer_name(job)))
-        if optimizer
-        else job
-    )
+    return steps
 
 
 def _own_optimizer_name(job: Job) -> str:

@@ -39,6 +39,7 @@ from scops.training.optimizer import Optimizer
 from scops.training.placement import all_gather, everywhere, own_rows, send
 from scops.training.preview import summary
 from scops.training.progress import Speedometer, peak_memory, showing_progress
+from scops.training.resuming import require_same_run, warn_finished
 from scops.training.saving import Saver, last_good, require_disk_space, restore
 from scops.training.signals import deferring_signals
 from scops.training.step import Outcome, TrainState
@@ -82,17 +83,15 @@ def train(
         cluster.require_agreement({name: getattr(config, name) for name in SHARED_SETTINGS})
         with explaining_exhaustion():
             job = cluster.together(
-                lambda: prepare(config, folder.saved_tokenizer(), optimizer, loss)
+                lambda: prepare(config, optimizer, loss, resumes=folder.has_progress)
             )
         cluster.require_agreement(
             {"the model or the data": job.record, "the tokenizer": job.tokenizer.fingerprint}
         )
         start = cluster.on_first(lambda: _find_start(job, folder))
         if start == job.steps:
+            cluster.on_first(lambda: warn_finished(job, folder))
             cluster.on_first(lambda: folder.begin(job, start))
-            logger.info(
-                "%s has finished its %d steps. To go on, raise train.steps.", folder.path, start
-            )
             return folder.path
 
         compiled = _compile(job)
@@ -109,7 +108,8 @@ def train(
 
 def _find_start(job: Job, folder: RunFolder) -> int:
     """The step of the newest sound checkpoint, or 0, if the run can go on from there."""
-    folder.require_same_run(job)
+    require_same_run(job, folder)
+    folder.keep_base(job.record.base)
     checkpoint = folder.checkpoints.recover()
     start = checkpoint.step if checkpoint else 0
     if start > job.steps:

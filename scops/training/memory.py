@@ -53,6 +53,7 @@ def scratch_bytes(program: jax.stages.Compiled) -> int:
 
 def compile_step(job: Job) -> CompiledStep:
     """At the `train.remat` that was asked for. `auto` takes the first that fits, or the last."""
+    require_room(job, _resident(job))  # It takes no compile to see this much.
     *lighter, last = REMAT_LEVELS if job.config.train.remat == "auto" else [job.config.train.remat]
     budget = HEADROOM * room() - _resident(job)
     for level in lighter:
@@ -172,7 +173,7 @@ def _least_saved(job: Job, level: str) -> float:
 
     period = min(len(model.config.pattern), FEW_LAYERS)
     each_layer = (saved(1 + period) - saved(1)) / period
-    # XLA recomputes cheap elementwise residuals inside its fusions, and so keeps only some of these.
+    # XLA recomputes cheap elementwise residuals inside its fusions, so it keeps only some of these.
     return each_layer * model.config.layers / 3
 
 

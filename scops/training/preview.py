@@ -22,6 +22,7 @@ from scops.training.memory import (
     room,
 )
 from scops.training.placement import device, device_bytes
+from scops.training.resuming import require_same_run
 
 EXAMPLE_CHARACTERS = 4000
 
@@ -33,9 +34,9 @@ def dry_run(config: Config) -> None:
         soft_wrap=True, markup=False, highlight=False, emoji=False, quiet=not cluster.is_first()
     )
     folder = RunFolder(Path(config.out).expanduser())
-    folder.require_free_or_run()
+    folder.require_usable()
     with explaining_exhaustion():
-        job = prepare(config, folder.saved_tokenizer())
+        job = prepare(config, resumes=folder.has_progress)
     console.print(
         "The first example, with its targets between ⟦ and ⟧:\n", _example(job.train), "", sep="\n"
     )
@@ -45,7 +46,7 @@ def dry_run(config: Config) -> None:
         compiled = compile_step(job)
     console.print(summary(job, compiled))
     require_room(job, compiled.need)
-    folder.require_same_run(job)
+    require_same_run(job, folder)
 
 
 def summary(job: Job, compiled: CompiledStep) -> str:

@@ -85,9 +85,7 @@ def test_the_allocators_failure_becomes_advice(deep):
 
 def test_deterministic_reaches_the_kernels_and_xla(small, monkeypatch):
     seen, sums = [], Step.sums
-    monkeypatch.setattr(
-        Step, "sums", lambda *args: seen.append(repeatable.value) or sums(*args)
-    )
+    monkeypatch.setattr(Step, "sums", lambda *args: seen.append(repeatable.value) or sums(*args))
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda _, options: seen.append(options) or 1 / 0
     )

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import shutil
 import signal
 from pathlib import Path
@@ -13,9 +14,11 @@ import pytest
 
 from scops.config import load_config
 from scops.errors import UserError
-from scops.formats import load_model
+from scops.formats import load_model, load_tokenizer
 from scops.store import checkpoints
-from scops.training import job, progress, train
+from scops.text import Tokenizer
+from scops.text.conversation import read_conversation
+from scops.training import dry_run, job, memory, progress, resuming, signals, train
 from scops.training.folder import RunFolder
 
 
@@ -80,8 +83,12 @@ def test_the_loaded_run_is_the_model_that_was_validated(run, small, logged):
 
 
 @pytest.mark.slow
-def test_a_finished_run_is_left_as_it_is_until_its_steps_are_raised(run, finished, small, logged):
-    train(small(run, "optimizer.lr=1e-5"))
+def test_a_finished_run_is_left_as_it_is_until_its_steps_are_raised(
+    run, finished, small, logged, caplog
+):
+    with caplog.at_level(logging.WARNING):
+        train(small(run, "optimizer.lr=1e-5"))
+    assert "nothing was trained" in caplog.text and "lr: was 0.01, is now 1e-05" in caplog.text
     assert logged(run) == logged(finished) and saved(run) == ["12", "8"]
     assert load_config(run / "config.yaml") == small(run)
     with pytest.raises(UserError, match="is at step 12, past the 6"):
@@ -117,6 +124,19 @@ def test_a_signal_saves_and_the_run_resumes_exactly_across_an_epoch(
     train(small(tmp_path))
     assert logged(tmp_path) == logged(finished)
     assert_same_weights(tmp_path, finished)
+
+
+@pytest.mark.parametrize("number", signals.NOTICES)
+def test_a_hangup_or_a_schedulers_notice_is_put_off_unless_it_has_another_use(number):
+    before = signal.getsignal(number)
+    try:
+        for handler, expected in (signal.SIG_DFL, [number]), (signal.SIG_IGN, []):
+            signal.signal(number, handler)
+            with signals.deferring_signals() as received:
+                signal.raise_signal(number)
+            assert received == expected and signal.getsignal(number) == handler
+    finally:
+        signal.signal(number, before)
 
 
 def test_on_a_gpu_a_deterministic_run_resumes_bit_for_bit(gpu, small, logged, tmp_path):
@@ -172,12 +192,141 @@ def test_any_file_truncated_flipped_or_missing_is_damage(run):
 def test_inference_falls_back_from_a_damaged_checkpoint(run, caplog):
     earlier = checkpoints.Checkpoint(run / "checkpoints/8").host_weights()["params"]
     flip_a_bit(largest(run / "checkpoints/12/weights"))
+    before = contents(run)
     jax.tree.map(np.testing.assert_array_equal, load_model(run).params, earlier)
-    assert "damaged" in caplog.text and saved(run) == ["12", "8"]
+    assert "damaged" in caplog.text and "Using step 8" in caplog.text and contents(run) == before
+    with pytest.raises(UserError, match="checkpoints/12 is damaged"):
+        load_model(run / "checkpoints/12")
 
     largest(run / "checkpoints/8/weights").write_bytes(b"")
     with pytest.raises(UserError, match="no sound checkpoint"):
         load_model(run)
+
+
+def test_a_checkpoint_is_a_model(run):
+    eighth = load_model(run / "checkpoints/8")
+    assert eighth.fingerprint != load_model(run).fingerprint
+    assert eighth.source == str(run / "checkpoints/8")
+    shutil.rmtree(run / "checkpoints/12")
+    jax.tree.map(np.testing.assert_array_equal, eighth.params, load_model(run).params)
+
+
+def test_a_checkpoint_pruned_while_it_is_read_gives_way_to_the_next(run, finished, monkeypatch):
+    read, store = checkpoints.Checkpoint.host_weights, run / "checkpoints"
+    (store / "12").rename(store / "12.partial")
+
+    def while_training(checkpoint):
+        if checkpoint.step == 8:
+            (store / "12.partial").rename(store / "12")
+            shutil.rmtree(checkpoint.path)
+        return read(checkpoint)
+
+    monkeypatch.setattr(checkpoints.Checkpoint, "host_weights", while_training)
+    assert_same_weights(run, finished)
+
+
+def test_a_run_is_refused_under_brackets_but_opens_there(run, finished, small, tmp_path):
+    with pytest.raises(UserError, match="square brackets"):
+        train(small(tmp_path / "[v2]" / "run"))
+    assert not (tmp_path / "[v2]").exists()
+    assert_same_weights(run.rename(tmp_path / "run [old]"), finished)
+
+
+def test_a_checkpoint_is_sealed_only_if_it_can_be_read(tmp_path):
+    def save(folder):
+        store = checkpoints.CheckpointStore(folder)
+        store.start_saving(1, {"weights": {"w": jax.numpy.arange(3.0)}}, {"tokens": 0})()
+        return store.at(1).host_weights()["w"].tolist()
+
+    (tmp_path / "[v2]").mkdir()
+    with pytest.raises(OSError, match="only 0 of the 1 arrays"):
+        save(tmp_path / "[v2]")
+    assert not (tmp_path / "[v2]/1").exists()
+    (tmp_path / "link").symlink_to("[v2]")
+    shutil.rmtree(tmp_path / "link/1.partial")
+    assert save(tmp_path / "link") == save(tmp_path / "é %20 #*? a:b [c") == [0, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", ["{rank: 2}", "null"])
+def test_a_run_keeps_the_checkpoint_that_it_started_from(run, small, logged, tmp_path, lora):
+    def tune(name, steps):
+        settings = "model=null", f"model.source={run}", f"lora={lora}", f"train.steps={steps}"
+        return train(small(tmp_path / name, *settings, "optimizer.final_lr_fraction=1"))
+
+    before = contents(run)
+    whole, tuned = tune("whole", 10), tune("tuned", 5)
+    assert contents(run) == before
+    train(small(run, "train.steps=20"))
+    assert saved(run) == ["16", "20"]
+
+    tune("tuned", 10)
+    assert logged(tuned) == logged(whole)
+    record = json.loads((tuned / "run.json").read_text())
+    assert record["base"]["source"] == str(run / "checkpoints/12")
+    shutil.rmtree(run)
+    tune("tuned", 10)
+    variables = [load_model(folder).variables for folder in (tuned, whole)]
+    jax.tree.map(np.testing.assert_array_equal, *variables)
+
+
+def test_a_run_inside_its_data_folder_is_not_data(run, small, small_yaml, tmp_path):
+    shutil.copy(small_yaml.with_name("text.txt"), tmp_path)
+    resumed = job.prepare(small(run, f"data.train={tmp_path}"), resumes=True)
+    resuming.require_same_run(resumed, RunFolder(run))
+    assert resumed.train.stats == job.prepare(small(run)).train.stats
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_the_tokenizer_is_a_message(small, tmp_path, monkeypatch):
+    save = Tokenizer.save
+
+    def onto_a_full_disk(tokenizer, folder):
+        folder.mkdir()
+        (folder / "tokenizer.json").symlink_to("/dev/full")
+        save(tokenizer, folder)
+
+    prepared, folder = job.prepare(small(tmp_path / "run")), RunFolder(tmp_path / "run")
+    monkeypatch.setattr(Tokenizer, "save", onto_a_full_disk)
+    with pytest.raises(UserError, match=r"cannot write the run .*No space left"), folder.claimed():
+        folder.begin(prepared, 0)
+    assert not folder.path.exists()
+
+
+def test_a_run_keeps_its_chat_template_and_how_it_was_rendered(small, tmp_path):
+    (tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}{{ mood }} {{ m.role }}:{{ m.content }}"
+        "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}{{ mood }} assistant:{% endif %}"
+    )
+    turns = [{"role": "user", "content": "owl"}, {"role": "assistant", "content": "mouse"}]
+    row = {"messages": turns, "chat_template_kwargs": {"mood": "calm"}}
+    (tmp_path / "chats.jsonl").write_text(json.dumps(row))
+    settings = f"data.train={tmp_path / 'chats.jsonl'}", "data.seq_len=64", "data.valid_fraction=0"
+    config = small(tmp_path / "run", f"model.chat_template={tmp_path / 'own.jinja'}", *settings)
+    folder = RunFolder(tmp_path / "run")
+    with folder.claimed():
+        folder.begin(job.prepare(config), 0)
+
+    tokenizer = load_tokenizer(folder.path)
+    prompt = tokenizer.render_prompt(read_conversation(turns[:1]))
+    assert prompt == f"calm user:owl{tokenizer.decode([tokenizer.eos_id])}calm assistant:"
+    (folder.path / "checkpoints/4").mkdir()
+    resuming.require_same_run(job.prepare(config, resumes=True), folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("train.epochs=1e30", "train.epochs comes to .* steps; the most is 1,000,000,000"),
+        ("model.width=1e6 model.ffn_width=1e6", "Out of memory: a step needs .* a smaller model"),
+    ],
+)
+def test_a_run_that_is_far_too_large_is_refused_before_any_compile(
+    small, tmp_path, monkeypatch, settings, message
+):
+    monkeypatch.delattr(memory, "_compile")
+    with pytest.raises(UserError, match=message):
+        dry_run(small(tmp_path / "run", *settings.split()))
 
 
 @pytest.mark.parametrize(
