@@ -10,7 +10,11 @@ from model.families import Family
 from model.families.fields import Fields
 
 # A damaged file is refused before anything of its size is built.
-LIMITS = {"layers": 1024, "head_dim": 4096}
+LIMITS = {
+    **dict.fromkeys(("layers", "heads", "key_heads", "value_heads"), 1024),
+    **dict.fromkeys(("head_dim", "key_dim", "value_dim"), 2048),
+    "conv_width": 64,
+}
 MAX_LENGTH = 2**31 - 1
 
 
@@ -28,9 +32,7 @@ def read_sizes(fields: Fields, keys: Mapping[str, str]) -> dict[str, int]:
     for ours, theirs in keys.items():
         default = _default_size(ours, sizes)
         sizes[ours] = fields.size(theirs, default) if default else fields.size(theirs)
-        if sizes[ours] > LIMITS.get(ours, sizes[ours]):
-            limit = f"the limit of {LIMITS[ours]:,}"
-            raise ValueError(f"{fields.prefix}{theirs}, {sizes[ours]:,}, is past {limit}")
+        _check_limit(ours, sizes[ours], fields.prefix + theirs)
     return sizes
 
 
@@ -40,6 +42,8 @@ def write_sizes(config: ModelConfig, keys: Mapping[str, str]) -> dict[str, int]:
 
 def model_config(delta_rule: dict[str, int] | None = None, **values: Any) -> ModelConfig:
     """A config from the values that a file gave."""
+    for name, size in (delta_rule or {}).items():
+        _check_limit(name, size, f"the delta rule's {name}")
     config = ModelConfig(**values, delta_rule=DeltaRuleConfig(**delta_rule) if delta_rule else None)
     if config.rope_dim == config.head_dim:
         config = dataclasses.replace(config, rope_dim=None)
@@ -64,6 +68,11 @@ def require_same_layers(config: ModelConfig, written: ModelConfig, file: str) ->
                 f"a {config.architecture} model's {file} cannot say that layer {layer} has "
                 f"{config.mixer(layer)}"
             )
+
+
+def _check_limit(name: str, size: int, key: str) -> None:
+    if size > LIMITS.get(name, size):
+        raise ValueError(f"{key}, {size:,}, is past the limit of {LIMITS[name]:,}")
 
 
 def _default_size(name: str, sizes: Mapping[str, int]) -> int | None:

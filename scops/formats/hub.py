@@ -47,7 +47,7 @@ class Repository:
             cached = None
         try:
             wait = WAIT_SECONDS_IF_CACHED if cached else WAIT_SECONDS
-            info = huggingface_hub.model_info(**self._options, timeout=wait)
+            info = huggingface_hub.HfApi().model_info(**self._options, timeout=wait)
         except (OSError, errors.HTTPError) as error:
             if cached is None:
                 raise

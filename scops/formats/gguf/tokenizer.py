@@ -20,6 +20,17 @@ SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 NO_TOKEN = (-1, 2**32 - 1)
 # llama.cpp stops at these, though no key of the file names them.
 STOP_NAMES = (*ENDS, *(name for role in STOPPING_ROLES for name in FILL_IN_ROLES.get(role, ())))
+NAMED_TEMPLATE = "tokenizer.chat_template."
+# generation_config.json's keys, and theirs under `general.sampling`.
+SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+# The ids that a `Tokenizer` has no field for. Older files use the last three names.
+OTHER_ROLES = (*FILL_IN_ROLES, "seperator", "mask", "prefix", "suffix", "middle")
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
@@ -49,8 +60,29 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
         bos_id if fields.get("add_bos_token", bool, adds_bos) else None,
         eos_id if fields.get("add_eos_token", bool, False) else None,
     )
-    template = Fields(metadata).get("tokenizer.chat_template", str, "") or None
-    return Tokenizer(backend, template, bos_id, eos_id, vocabulary.stop_ids(), vocabulary.pad_id())
+    return Tokenizer(
+        backend,
+        Fields(metadata).get("tokenizer.chat_template", str, "") or None,
+        bos_id,
+        eos_id,
+        vocabulary.stop_ids(),
+        vocabulary.pad_id(),
+        named_templates=_named_templates(metadata),
+        generation_defaults=_sampling_defaults(metadata),
+        gguf_metadata=vocabulary.other_keys(),
+    )
+
+
+def _named_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    keys = [key for key in metadata if key.startswith(NAMED_TEMPLATE)]
+    return {key.removeprefix(NAMED_TEMPLATE): Fields(metadata).get(key, str) for key in keys}
+
+
+def _sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    values = {ours: metadata.get(f"general.sampling.{key}") for ours, key in SAMPLING.items()}
+    given = {name: value for name, value in values.items() if type(value) in (int, float)}
+    # llama.cpp samples unless the temperature is 0, and transformers only if it is told to.
+    return given | {"do_sample": given.get("temperature", 1) > 0} if given else {}
 
 
 class _Vocabulary:
@@ -70,7 +102,7 @@ class _Vocabulary:
             role: self.ids[name]
             for role, names in FILL_IN_ROLES.items()
             for name in reversed(names)
-            if name in self.ids and self.named(role) is None
+            if name in self.ids and self.optional(role) is None
         }
         self.types[[*self.ends, *self.guessed.values()]] = TokenType.CONTROL
         self.added = self.of_type(*SPECIAL, TokenType.USER_DEFINED)
@@ -89,19 +121,31 @@ class _Vocabulary:
     def named(self, name: str, default: int | None = None) -> int | None:
         return self._checked(f"{name}_token_id", self.fields.get(f"{name}_token_id", int, default))
 
+    def optional(self, name: str) -> int | None:
+        """As `named`, for a token that a model can do without: a wrong id counts as none."""
+        token = self.fields.values.get(f"{self.fields.prefix}{name}_token_id")
+        return token if type(token) is int and 0 <= token < len(self.tokens) else None
+
     def stop_ids(self) -> tuple[int, ...]:
         # Ollama's key
         listed = self.fields.get("eos_token_ids", np.ndarray, np.empty(0))[: len(self.tokens)]
         stops = [self._checked("eos_token_ids", token) for token in listed.tolist()]
-        stops += [self.named(role) for role in STOPPING_ROLES]
+        stops += [self.optional(role) for role in STOPPING_ROLES]
         stops += [*self.ends, *map(self.guessed.get, STOPPING_ROLES)]
         return tuple(token for token in stops if token is not None)
 
     def pad_id(self) -> int | None:
         """Only a special token: transformers would make any other special, which changes ids."""
-        token = self.fields.values.get(f"{self.fields.prefix}padding_token_id")
-        is_token = type(token) is int and 0 <= token < len(self.tokens)
-        return token if is_token and self.types[token] in SPECIAL else None
+        token = self.optional("padding")
+        return token if token is not None and self.types[token] in SPECIAL else None
+
+    def other_keys(self) -> dict[str, int | str]:
+        """What only an export to another GGUF needs."""
+        values = {f"{role}_token_id": self.optional(role) for role in OTHER_ROLES}
+        given = values | {"pre": self.fields.get("pre", str, None)}
+        return {
+            self.fields.prefix + key: value for key, value in given.items() if value is not None
+        }
 
     def _checked(self, key: str, token: int | None) -> int | None:
         if token is None or token in NO_TOKEN:
