@@ -1,4 +1,4 @@
-"""Measure Scops beside its peers and the limits of an H100. docs/benchmarks.md has the method of each row."""
+"""Measure Scops beside its peers and an H100's limits. docs/benchmarks.md has the method."""
 
 import argparse
 import fnmatch

@@ -1,7 +1,7 @@
 """Do the kernels change what is learned? `python -m benchmarks.agreement CORPUS [key=value ...]`
 
-Trains the 124m recipe's model in each precision from each seed, and compares each run's losses with those of
-float32 on XLA from the same seed, which has the same first weights and the same batches.
+Trains the 124m recipe's model in each precision from each seed. Each run's losses are compared with
+those of float32 on XLA from the same seed, which has the same first weights and batches.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-# An eighth of the recipe's rows, which float32 gets through in a minute, and so its learning rate over about √8.
+# An eighth of the recipe's rows, so that float32 takes a minute, and its learning rate over √8.
 COMMON = (
     "train.steps=300 train.batch_size=8 optimizer.lr=2e-4 train.log_every=1 train.valid_every=300"
 )

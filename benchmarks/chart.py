@@ -1,4 +1,4 @@
-"""Draw the README's chart from saved figures: `python -m benchmarks.chart FIGURES.json CHART.svg`."""
+"""Draw the README's chart: `python -m benchmarks.chart FIGURES.json CHART.svg`."""
 
 import argparse
 import json
@@ -13,6 +13,8 @@ FILES = {
     "generation/8b-q5_k_m/decode": "8b Q5_K_M",
     "generation/8b-q6_k/decode": "8b Q6_K",
     "generation/1b-q4_k_m/decode": "1b Q4_K_M",
+    "generation/9b-q4_k_m/decode": "Qwen3.5-9B Q4_K_M",
+    "generation/27b-q4_k_m/decode": "Qwen3.5-27B Q4_K_M",
 }
 COLOURS = {"Scops": "#c2571a", "llama.cpp": "#5b7083", "memory limit": "#d5d9dd"}
 

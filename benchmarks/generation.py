@@ -63,7 +63,7 @@ def speed(bench: Bench, name: str, _group: str) -> None:
 
 
 def start(bench: Bench, name: str, cache: str) -> None:
-    """From the start of this process to the first token; then the peak memory, less the KV cache, over the file."""
+    """The time to a new process's first token; its peak memory, less the cache, over the file."""
     if cache == "cold":
         shutil.rmtree(bench.scratch / "first-token", ignore_errors=True)
     configure_jax()

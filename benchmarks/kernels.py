@@ -9,10 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.peers.jax_peer import attention_timer, normal, timer
-from benchmarks.shapes import ATTENTION, DOCUMENT, MATRICES, MATVEC, NORM, PACKED, SMOKE
+from benchmarks.shapes import ATTENTION, DELTA_RULE, DOCUMENT, MATRICES, MATVEC, NORM, PACKED, SMOKE
 from benchmarks.synthetic import random_blocks
 from benchmarks.worker import Bench, Measure
-from pallas_ops import QuantizedWeight, flash_attention, quantized_matmul, rms_norm
+from pallas_ops import (
+    QuantizedWeight,
+    flash_attention,
+    gated_delta_rule,
+    quantized_matmul,
+    rms_norm,
+)
 from scops.runtime import configure_jax
 
 OURS = "auto" if SMOKE else "pallas"  # By name, so that no fallback is timed in a kernel's place.
@@ -49,12 +55,34 @@ def packing(bench: Bench) -> None:
     bench.measure(prepare)
 
 
+def delta_rule(bench: Bench) -> None:
+    """With the norms of q and k."""
+
+    def forward(*inputs: jax.Array) -> jax.Array:
+        return gated_delta_rule(*inputs, implementation=OURS)[0]
+
+    def both(cotangent: jax.Array, *inputs: jax.Array) -> Any:
+        out, pull_back = jax.vjp(forward, *inputs)
+        return out, pull_back(cotangent)
+
+    def prepare(shape: str, passes: str) -> Measure:
+        s = DELTA_RULE[shape]
+        q, k = (normal(seed, s.batch, s.length, s.kv_heads, s.dim) for seed in (0, 1))
+        v, cotangent = (normal(seed, s.batch, s.length, s.heads, s.dim) for seed in (2, 3))
+        a, b = normal(4, 2, *v.shape[:3]).astype(jnp.float32)
+        inputs = q, k, v, -jax.nn.softplus(a - 3), jax.nn.sigmoid(b)
+        seconds = timer(both, cotangent, *inputs) if passes == "both" else timer(forward, *inputs)
+        return lambda: seconds() * 1e3
+
+    bench.measure(prepare)
+
+
 def norm(bench: Bench, implementation: str = OURS) -> None:
     """The residual add and RMSNorm. Either pass must move four arrays."""
     op: Callable[..., Any] = functools.partial(rms_norm, implementation=implementation)
 
     def each(function: Callable[..., Any], *arguments: Any) -> Measure:
-        """XLA cannot know that the rounds' arguments are the same, and none fits in the L2 cache."""
+        """XLA cannot know that the rounds' arguments are the same, and none fits in L2."""
         seconds = timer(lambda rounds: [function(*one) for one in rounds], ROUNDS * [arguments])
         return lambda: seconds() / ROUNDS
 

@@ -15,7 +15,7 @@ from scops.training.progress import peak_memory
 
 
 def quantize(bench: Bench, mix: str) -> None:
-    """From random bfloat16 matrices on the device to GGML's bytes on the host, compilation included."""
+    """From random bfloat16 matrices on the device to GGML's bytes on the host, compiling too."""
     jax.config.update("jax_enable_compilation_cache", False)
     config, seconds = model_config(MODELS["8b"]), 0.0
     shapes = flatten_dict(

@@ -9,6 +9,8 @@ from benchmarks.peers.recorded import RECORDED
 from benchmarks.rows import Row
 from benchmarks.runner import Job
 
+CUDNN = "cuDNN in PyTorch"
+
 Figures = dict[tuple[Job | None, str], float | str]  # by job and row; a string is an error
 
 
@@ -46,12 +48,15 @@ def tables(summary: dict[str, Any]) -> Iterator[str]:
                 f"{c:{side}{w}}" for c, side, w in zip(line, "<><>><>>", widths, strict=True)
             ).rstrip()
         yield ""
-    both = [row for name, row in summary.items() if name.endswith("/both") and row["value"]]
-    if both and (
-        ratios := [_ratio(row, row["peers"]["cuDNN in PyTorch"]["value"]) for row in both]
-    ):
-        yield f"Attention, both passes, mean of {len(both)} shapes: {statistics.mean(ratios):.2f}x cuDNN in PyTorch."
-    yield "A ratio above 1 is in our favour. Limits, and figures marked *, were recorded earlier on an H100."
+    ratios = [
+        _ratio(row, row["peers"][CUDNN]["value"])
+        for name, row in summary.items()
+        if name.endswith("/both") and row["value"] and CUDNN in row["peers"]
+    ]
+    if ratios:
+        mean = statistics.mean(ratios)
+        yield f"Attention, both passes, mean of {len(ratios)} shapes: {mean:.2f}x {CUDNN}."
+    yield "A ratio above 1 is in our favour. Limits, and figures marked *, are recorded ones."
 
 
 def rounded(value: float | None) -> str:

@@ -1,7 +1,7 @@
 """Time attention's tile choices on this card: `python -m benchmarks.retune [HEAD_SIZE ...]`.
 
-From the table in `pallas_ops/attention/tuning.py` it changes one choice at a time, keeps each change that is faster,
-and prints the result to paste there.
+From the table in `pallas_ops/attention/tuning.py` it changes one choice at a time, keeps each
+change that is faster, and prints the result to paste there.
 """
 
 import functools

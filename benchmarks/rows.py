@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from benchmarks.peers.recorded import BYTES_PER_SECOND, FLOPS
+from benchmarks.peers.recorded import BYTES_PER_SECOND, FLOPS, RECORDED
 from benchmarks.runner import Job
-from benchmarks.shapes import ATTENTION, DEPTH, MATVEC, MODELS, NORM, PREFILL, SMOKE
+from benchmarks.shapes import ATTENTION, DELTA_RULE, DEPTH, MATVEC, MODELS, NORM, PREFILL, SMOKE
 from benchmarks.synthetic import bytes_per_token, matrix_bytes
 from benchmarks.training import shape_of
 
@@ -32,14 +32,15 @@ def generation() -> Iterator[Row]:
     def speed(model: str, group: str, memory: int = 11) -> Job:
         return Job("generation:speed", (model, group), memory)
 
-    model, s, llama_cpp = "8b-q4_k_m", MODELS["8b"], {"llama.cpp": None}
-    at, prefill = (
-        f"generation/{model}",
-        FLOPS / (2 * s.layer_weights + 2 * s.layers * s.width * PREFILL),
-    )
+    def prefill(size: str) -> float:
+        return FLOPS / (2 * MODELS[size].layer_weights + MODELS[size].attention_flops(PREFILL))
+
+    model = "8b-q4_k_m"
+    at = f"generation/{model}"
+    llama_cpp = {"llama.cpp": None}
     yield Row(f"{at}/decode", "tokens/s", speed(model, "short"), limit(model), llama_cpp)
     yield Row(f"{at}/deep", "tokens/s", speed(model, "long", 14), limit(model, DEPTH), llama_cpp)
-    yield Row(f"{at}/prefill", "tokens/s", speed(model, "long", 14), prefill, llama_cpp)
+    yield Row(f"{at}/prefill", "tokens/s", speed(model, "long", 14), prefill("8b"), llama_cpp)
     yield Row(
         f"{at}/top-p", "tokens/s", speed(model, "short"), limit(model), baseline=f"{at}/decode"
     )
@@ -74,10 +75,27 @@ def generation() -> Iterator[Row]:
     yield Row(f"{at}/first_token_warm", "s", warm)
     yield Row(f"{at}/memory", "x file", warm)
 
+    for size, memory in {"27b": 24, "9b": 12}.items():
+        model = f"{size}-q4_k_m"
+        job = speed(model, "short", memory)
+        yield Row(f"generation/{model}/decode", "tokens/s", job, limit(model), llama_cpp)
+        yield Row(f"generation/{model}/prefill", "tokens/s", job, prefill(size), llama_cpp)
+    job = speed("9b-mixed", "short", 12)
+    baseline = "generation/9b-q4_k_m/decode"
+    yield Row("generation/9b-mixed/decode", "tokens/s", job, limit("9b-mixed"), baseline=baseline)
+    yield Row(
+        "generation/9b-mixed/memory", "x file", Job("generation:start", ("9b-mixed", "warm"), 12)
+    )
+
 
 def training() -> Iterator[Row]:
-    peft = {"transformers + peft": Job("peers.torch_peer:lora", ("8b",), 35)}
-    peers: dict[str, Mapping[str, Job]] = {"qlora": peft, "qlora-auto": peft, "qlora-long": {}}
+    peft = Job("peers.torch_peer:lora", ("8b",), 35)
+    peers: dict[str, Mapping[str, Job | None]] = {
+        "qlora": {"Unsloth": None, "transformers + peft": peft},
+        "qlora-auto": {"Unsloth": None, "transformers + peft": peft},
+        "qlora-9b": {"peft + Liger + FLA": None},
+        "qlora-27b": {"peft + Liger + FLA": None},
+    }
     for size, memory in {"124m": 32, "1b": 44}.items():
         plain = Job(
             "peers.jax_peer:train", (size,), after=Job("peers.jax_peer:rehearse", (size,), 20)
@@ -93,17 +111,13 @@ def training() -> Iterator[Row]:
     def limit(run: str) -> float:
         return FLOPS / shape_of(run).flops_per_token(frozen=run.startswith("qlora"))
 
-    for run, memory in {
-        "124m": 7,
-        "1b": 20,
-        "qlora": 11,
-        "qlora-auto": 11,
-        "qlora-long": 13,
-    }.items():
+    rehearsals = {"124m": 7, "1b": 20, "qlora": 11, "qlora-auto": 11, "qlora-long": 13}
+    rehearsals |= {"qlora-9b": 12, "qlora-27b": 24, "qlora-27b-row": 24}
+    for run, memory in rehearsals.items():
         job = train(run, memory)
         assert job.after
-        yield Row(f"training/{run}/speed", "tokens/s", job, limit(run), peers[run])
-        yield Row(f"training/{run}/memory", "GiB", job, None, peers[run])
+        yield Row(f"training/{run}/speed", "tokens/s", job, limit(run), peers.get(run, {}))
+        yield Row(f"training/{run}/memory", "GiB", job, None, peers.get(run, {}))
         yield Row(f"training/{run}/compiled_cold", "s", job.after)
         yield Row(f"training/{run}/first_step_warm", "s", job)
     run = "124m-deterministic"
@@ -125,10 +139,20 @@ def attention() -> Iterator[Row]:
     }
     for passes in ("forward", "both"):
         for shape in ATTENTION:
-            yield Row(f"attention/{shape}/{passes}", "TFLOP/s", job, FLOPS / 1e12, peers)
+            name = f"attention/{shape}/{passes}"
+            own = {who: peer for who, peer in peers.items() if name in RECORDED[who]}
+            yield Row(name, "TFLOP/s", job, FLOPS / 1e12, own)
     job = Job("kernels:packing", (), 4)
     yield Row("attention/packed/causal", "ms", job)
     yield Row("attention/packed/documents", "ms", job, baseline="attention/packed/causal")
+
+
+def delta_rule() -> Iterator[Row]:
+    job = Job("kernels:delta_rule", (), 8)
+    peers = {"FLA on an H200": None, "FlashQLA on an H200": None}
+    for passes in ("forward", "both"):
+        for shape in DELTA_RULE:
+            yield Row(f"delta_rule/{shape}/{passes}", "ms", job, None, peers)
 
 
 def norm() -> Iterator[Row]:
@@ -166,6 +190,6 @@ def limits() -> Iterator[Row]:
 
 ROWS = [
     row
-    for suite in (generation, training, attention, norm, matvec, quantize, limits)
+    for suite in (generation, training, attention, delta_rule, norm, matvec, quantize, limits)
     for row in suite()
 ]

@@ -1,4 +1,4 @@
-"""Jobs prepare side by side, as many as the card holds. Once none is preparing, they are timed one at a time."""
+"""Jobs prepare side by side, as many as the card holds. Then they are timed one at a time."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-CARD = 76  # GiB to share out. A job that asks for all of it runs alone from its start, with JAX's usual allocator.
+CARD = 76  # GiB to share out. A job that asks for all of it runs alone, with JAX's usual allocator.
 PATIENCE = 300  # seconds for a job to prepare, and again for its turn
 
 

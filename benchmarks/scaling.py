@@ -1,4 +1,4 @@
-"""Memory a device and traffic a step, from the sharded step as XLA compiles it for H100s. It needs no GPU.
+"""Memory a device and traffic a step, as XLA compiles the sharded step for H100s. Needs no GPU.
 
     python -m benchmarks.scaling full 1x8 8x8 1x64    # each mesh is DATAxFSDP
 
@@ -35,13 +35,16 @@ from scops.training.placement import by_rows, device_bytes, placed
 from scops.training.step import Step
 
 H100 = """
-platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"  dnn_version_info { major: 9 minor: 19 }
+platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 19 }
 gpu_device_info {
-  name: "NVIDIA H100 80GB HBM3"  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  name: "NVIDIA H100 80GB HBM3"
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
   core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98  l2_cache_size: 52428800
   device_memory_size: 84942979072  memory_bandwidth: 3352320000000
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
   registers_per_core_limit: 65536  registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
   thread_dim_limit_x: 1024  thread_dim_limit_y: 1024  thread_dim_limit_z: 64

@@ -22,11 +22,13 @@ def recipe_of(run: str) -> str:
 
 
 def shape_of(run: str) -> Shape:
-    return (
-        MODELS["8b"]._replace(batch=1, seq=LONG_ROW)
-        if run == "qlora-long"
-        else MODELS.get(recipe_of(run), MODELS["8b"])
-    )
+    shapes = {
+        "qlora-long": MODELS["8b"]._replace(batch=1, seq=LONG_ROW),
+        "qlora-9b": MODELS["9b"],
+        "qlora-27b": MODELS["27b"],
+        "qlora-27b-row": MODELS["27b"]._replace(batch=1),
+    }
+    return shapes.get(run) or MODELS.get(recipe_of(run), MODELS["8b"])
 
 
 def rehearse(bench: Bench, run: str) -> None:
@@ -77,11 +79,7 @@ def _arguments(run: str, folder: Path) -> list[str]:
     settings: dict[str, object] = {"out": folder / "run", "checkpoint.every": 100_000}
     settings |= {"data.train": TEXT, "data.seq_len": s.seq, "data.valid_fraction": 0}
     settings |= {"train.batch_size": s.batch, "train.steps": 100_000, "train.valid_batches": 0}
-    settings |= {
-        "train.log_every": 1
-        if run == "qlora-long"
-        else {"124m": 8, "1b": 4, "qlora": 2}[recipe_of(run)]
-    }
+    settings["train.log_every"] = {"124m": 8, "1b": 4}.get(recipe_of(run), 1)
     settings |= {"train.deterministic": str(run.endswith("deterministic")).lower()}
     if recipe_of(run) in MODELS:
         shape = {"vocab_size": s.vocab, "width": s.width, "layers": s.layers, "ffn_width": s.ffn}

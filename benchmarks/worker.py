@@ -1,4 +1,4 @@
-"""A job's own process. It prepares, waits until it has the card to itself, and reports figures as lines of JSON."""
+"""A job's own process. It prepares, waits for the card to be its own, and reports in JSON."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ class Bench:
     pipe: TextIO
 
     def measure(self, prepare: Callable[..., Measure]) -> None:
-        """Call `prepare` with the parts of each row's name after its suite; then, in turn, what that returned."""
+        """Call `prepare` with the parts of each row's name; then, in turn, what that returned."""
         prepared = {}
         for row in self.rows:
             with self._failing_only(row):
@@ -59,7 +59,7 @@ class Bench:
 def seconds(
     call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 10, repeats: int = 5
 ) -> float:
-    """The median time of a call, after one round to warm up. `wait` gets a round's last result, and blocks on it."""
+    """The median time of a call, after a round to warm up. `wait` blocks on a round's result."""
     samples = []
     for _ in range(repeats + 1):
         start = time.perf_counter()

@@ -129,7 +129,7 @@ def train(bench: Bench, name: str) -> None:
 
 
 def lora(bench: Bench, name: str) -> None:
-    """transformers and peft as most people run them: rank 16 on every linear layer of a bfloat16 base."""
+    """transformers and peft as most people run them: rank 16 throughout a bfloat16 base."""
     import peft
     import transformers
 

@@ -19,9 +19,17 @@ BY_NAME = {row.name: row for row in ROWS}
     "names",
     [
         ["norm/65536x768", "matvec/q4_k/4096x4096"],
-        pytest.param(["attention/64x1024", "attention/packed", "quantize"], marks=pytest.mark.slow),
         pytest.param(
-            ["generation/8b-q4_k_m/adapter", "generation/*/memory"], marks=pytest.mark.slow
+            ["attention/64x1024", "attention/packed", "delta_rule", "quantize"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            [
+                "generation/8b-q4_k_m/adapter",
+                "generation/8b-q4_k_m/memory",
+                "generation/9b-mixed/memory",
+            ],
+            marks=pytest.mark.slow,
         ),
         pytest.param(["training/qlora"], marks=pytest.mark.slow),
     ],
