@@ -16,7 +16,7 @@ logger = logging.getLogger("pallas_ops")
 _announced: set[tuple[str, str]] = set()
 _is_quiet = ContextVar("is_quiet", default=False)
 
-# `with repeatable(True)` makes every kernel traced inside sum in a fixed order, at some cost in speed.
+# Under `with repeatable(True)`, kernels sum in a fixed order, at some cost in speed.
 repeatable = jax.make_user_context(default_value=False)
 
 
@@ -46,9 +46,9 @@ class Kernels(StrEnum):
 def choose(op: str, requested: str, obstacles: Mapping[str, str | None]) -> str:
     """Pick an implementation of `op`.
 
-    `obstacles` names the op's fast implementations, best first, each with the reason that it cannot take
-    these arguments, or None if it can. `xla` takes anything. A named implementation is not checked against
-    the device, so that it can be lowered or interpreted on any machine; elsewhere compiling it raises.
+    `obstacles` names the op's fast implementations, best first, each with the reason that it cannot
+    take these arguments, or None. `xla` takes anything. A named implementation is not checked
+    against the device, so that it can be lowered or interpreted on any machine.
     """
     if requested == "auto":
         reasons: list[str] = []

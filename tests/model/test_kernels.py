@@ -1,5 +1,6 @@
 """The whole model through the kernels, against the same model in float32 through the references."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from model import KVCache, LoraConfig, ModelConfig, Transformer
+from model import DeltaRuleConfig, KVCache, LoraConfig, ModelConfig, Transformer
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import repeatable
 from scops.formats import load_model
@@ -32,6 +33,19 @@ def gradients(model, trained, frozen, batch):
     return jax.jit(
         jax.grad(lambda trained, frozen: model.apply(trained | frozen, *batch, method="loss"))
     )(trained, frozen)
+
+
+def decoded(model, variables, tokens):
+    """The logits after a prefill of 120 tokens, and after each further one."""
+    prefill = jax.jit(functools.partial(model.apply, method="prefill"))
+    decode = jax.jit(functools.partial(model.apply, method="decode"))
+    cache = KVCache.empty(model.config, 1, 256, model.dtype)
+    logits, cache = prefill(variables, tokens, np.int32([120]), cache)
+    rows = [logits]
+    for token in tokens.T[120:]:
+        logits, cache = decode(variables, token, cache)
+        rows.append(logits)
+    return jnp.concatenate(rows)
 
 
 def with_adapter(loaded):
@@ -84,19 +98,10 @@ def test_decoding_a_gguf_gives_the_logits_of_one_float32_pass(gpu, shared, name,
     variables, tokens = loaded.variables | adapter, packed_batch(1, 140)[0]
     expected = jax.jit(model.clone(kernels="xla").apply)(variables, tokens)[0, 119:]
 
-    def decoded(kernels):
-        fast = model.clone(dtype=jnp.float16, kernels=kernels)
-        cache = KVCache.empty(model.config, 1, 256, fast.dtype)
-        logits, cache = jax.jit(functools.partial(fast.apply, method="prefill"))(
-            variables, tokens, np.int32([120]), cache
-        )
-        rows, decode = [logits], jax.jit(functools.partial(fast.apply, method="decode"))
-        for token in tokens.T[120:]:
-            logits, cache = decode(variables, token, cache)
-            rows.append(logits)
-        return jnp.concatenate(rows)
-
-    error, rounding = distance(decoded(kernels), expected), distance(decoded("xla"), expected)
+    error, rounding = (
+        distance(decoded(model.clone(dtype=jnp.float16, kernels=name), variables, tokens), expected)
+        for name in (kernels, "xla")
+    )
     assert error < min(1.5 * rounding, 1e-2)
 
 
@@ -116,6 +121,24 @@ def test_qlora_gradients_are_as_close_to_float32_as_the_references_are(gpu, shar
     assert distance(fast, exact) < min(
         1.5 * distance(plain, exact), 0.1 if dtype == jnp.bfloat16 else 0.015
     )
+
+
+def test_a_hybrid_trains_and_decodes_as_closely_to_float32_as_the_references_do(gpu):
+    shape = ModelConfig(512, 256, 2, 2, 1, 256, 512, architecture="qwen3_5", rope_dim=64)
+    mixers = {"mixers": ("delta_rule", "attention"), "delta_rule": DeltaRuleConfig(2, 6)}
+    model = Transformer(dataclasses.replace(shape, **mixers), kernels="xla")
+    variables = jax.jit(model.initial_variables)(jax.random.key(0))
+    variables = jax.tree.map(lambda weight: 4 * weight if weight.ndim > 1 else weight, variables)
+    tokens = packed_batch(1, 140)[0]
+    exact = gradients(model, variables, {}, packed_batch())
+    logits = jax.jit(model.apply)(variables, tokens)[0, 119:]
+
+    def errors(kernels):
+        fast = model.clone(dtype=jnp.bfloat16, kernels=kernels)
+        trained = distance(gradients(fast, variables, {}, packed_batch()), exact)
+        return np.array([trained, distance(decoded(fast, variables, tokens), logits)])
+
+    np.testing.assert_array_less(errors("pallas"), np.minimum(1.5 * errors("xla"), 0.05))
 
 
 def test_repeatable_gradients_are_bit_identical(gpu):

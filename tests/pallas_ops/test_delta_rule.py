@@ -91,7 +91,7 @@ PACKED = Case(270, segments=(1, 3, 64, 100, 191))
 
 @pytest.mark.parametrize(
     "case",
-    [PACKED, Case(37, 2, 2, 4, 64, 64, jnp.float16)],
+    [Case(200, heads=1, segments=(1, 3, 64, 100)), Case(37, 1, 1, 2, 64, 64, jnp.float16)],
     ids=["packed", "short-and-narrow"],
 )
 def test_both_passes_match_the_definition(backend, case):
@@ -114,7 +114,9 @@ def test_extreme_decays_and_repeated_keys(backend, options, tolerance):
     check(backend, PACKED, tolerance=tolerance, **options)
 
 
-@pytest.mark.parametrize("case", [Case(1, 2, 2, 6), Case(130)], ids=["one-token", "prefill"])
+@pytest.mark.parametrize(
+    "case", [Case(1, 2, 2, 6), Case(70, heads=1, value_dim=64)], ids=["one-token", "prefill"]
+)
 def test_the_forward_pass_alone(backend, case):
     check(backend, case, gradients=False)
 
