@@ -17,7 +17,7 @@ def kind_in_mix(mix: str, path: tuple[str, ...], columns: int, config: ModelConf
     kind = MIXES[mix.lower()]
     if kind in ("Q4_K", "Q5_K") and _is_sensitive(path, config):
         kind = "Q6_K"
-    if kind == "Q4_K" and path[-2] == "v_proj" and _is_70b(config):
+    if kind == "Q4_K" and path[-2] == "v_proj" and config.family.gguf.is_70b(config):
         kind = "Q5_K"
     for candidate in (kind, NARROW_FALLBACKS.get(kind, kind)):
         if columns % KINDS[candidate].block_weights == 0:
@@ -28,12 +28,7 @@ def kind_in_mix(mix: str, path: tuple[str, ...], columns: int, config: ModelConf
 def _is_sensitive(path: tuple[str, ...], config: ModelConfig) -> bool:
     """The head; V and down in the first and last eighth of the layers, and every third between."""
     if path[-2] in ("v_proj", "down_proj"):
-        layer, eighth = int(path[0].removeprefix("layers_")), config.layers // 8
+        layer = int(path[0].removeprefix("layers_"))
+        eighth = config.layers // 8
         return layer < eighth or layer >= 7 * config.layers // 8 or (layer - eighth) % 3 == 2
     return path[0] == ("embed_tokens" if config.tied_embeddings else "lm_head")
-
-
-def _is_70b(config: ModelConfig) -> bool:
-    """llama.cpp tells a model's size from its depth."""
-    grouped_llama = config.architecture in ("llama", "mistral") and config.kv_heads < config.heads
-    return config.layers == 80 and (grouped_llama or config.architecture == "qwen2")
