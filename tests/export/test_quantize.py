@@ -10,10 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from model import ModelConfig
+from model.config import DeltaRuleConfig
+from model.parameters import variable_shapes
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
-from scops.formats.quantize import MIXES, kind_in_mix, quantize_matrix, quantize_params
-from scops.formats.quantize.blocks import ENCODERS
+from scops.formats.gguf.layout import gguf_name
+from scops.formats.load import open_model
+from scops.formats.quantize import ENCODERS, MIXES, kind_in_mix, quantize_matrix, quantize_params
 
 SHAPE = (256, 256)
 
@@ -28,7 +31,7 @@ def rmse(ours, theirs):
 
 def llama_quantize(llama_cpp, folder, config, tensors, *arguments):
     """What llama-quantize makes of these tensors, whose shapes it does not hold to the config."""
-    writer = gguf.GGUFWriter(folder / "dense.gguf", config.architecture)
+    writer = gguf.GGUFWriter(folder / "dense.gguf", config.family.gguf.name)
     writer.add_block_count(config.layers)
     writer.add_context_length(config.max_length)
     writer.add_embedding_length(config.width)
@@ -36,6 +39,13 @@ def llama_quantize(llama_cpp, folder, config, tensors, *arguments):
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
     writer.add_layer_norm_rms_eps(config.norm_eps)
+    if config.delta_rule:
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_ssm_conv_kernel(config.delta_rule.conv_width)
+        writer.add_ssm_inner_size(config.delta_rule.value_width)
+        writer.add_ssm_state_size(config.delta_rule.key_dim)
+        writer.add_ssm_time_step_rank(config.delta_rule.value_heads)
+        writer.add_ssm_group_count(config.delta_rule.key_heads)
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor.astype(np.float32))
     writer.write_header_to_file()
@@ -118,13 +128,33 @@ def test_each_matrix_gets_the_type_that_llama_quantize_picks(config, llama_cpp, 
     tensors = {name: np.zeros((2, columns[name])) for name in paths}
     for mix in MIXES:
         ours = {name: kind_in_mix(mix, path, columns[name], config) for name, path in paths.items()}
-        if (
-            mix == "q8_0" and config.ffn_width % 32
-        ):  # llama-quantize has no fallback here, and gives up.
+        if mix == "q8_0" and config.ffn_width % 32:  # llama-quantize has no fallback, and gives up.
             assert ours["blk.0.ffn_down.weight"] == "F16"
             continue
         theirs = llama_quantize(llama_cpp, tmp_path, config, tensors, mix)
         assert ours == {name: tensor.tensor_type.name for name, tensor in theirs.items()}, mix
+
+
+def test_a_hybrids_matrices_get_the_types_that_llama_quantize_picks(llama_cpp, tmp_path):
+    config = ModelConfig(
+        8, 256, 12, 4, 2, 64, 256, architecture="qwen3_5", delta_rule=DeltaRuleConfig(1, 2)
+    )
+    shapes = variable_shapes(config)["params"]
+    columns = {path: shape[1] for path, shape in shapes.items() if len(shape) == 2}
+    tensors = {gguf_name(path, config): np.zeros((2, size)) for path, size in columns.items()}
+    for mix in MIXES:
+        theirs = llama_quantize(llama_cpp, tmp_path, config, tensors, mix)
+        for path, size in columns.items():
+            expected = theirs[gguf_name(path, config)].tensor_type.name
+            assert kind_in_mix(mix, path, size, config) == expected, (mix, path)
+
+
+def test_a_hybrids_types_are_those_of_a_file_that_llama_cpp_converted(shared):
+    stored = open_model(shared / "families" / "qwen3.5-Q4_K_M.gguf")
+    matrices = {path: tensor for path, tensor in stored.tensors.items() if len(tensor.shape) == 2}
+    assert {tensor.kind for tensor in matrices.values()} == {"F32", "Q4_K", "Q6_K"}
+    for path, tensor in matrices.items():
+        assert kind_in_mix("q4_k_m", path, tensor.shape[1], stored.config) == tensor.kind, path
 
 
 @given(
@@ -159,6 +189,11 @@ def test_a_value_that_no_block_can_hold_is_refused(value):
     matrix[1, 200] = value
     with pytest.raises(UserError, match="cannot quantize lm_head"):
         quantize_matrix(matrix, "Q4_K", "lm_head")
+
+
+def test_a_type_that_can_only_be_read_is_refused_by_name():
+    with pytest.raises(UserError, match="cannot quantize lm_head to IQ4_XS"):
+        quantize_matrix(np.zeros((2, 256), np.float32), "IQ4_XS", "lm_head")
 
 
 def test_only_matrices_are_quantized():

@@ -35,7 +35,8 @@ def quantize_params(
     def convert(path: tuple[str, ...], weight: Any) -> Any:
         if isinstance(weight, QuantizedWeight):
             return weight
-        if weight.ndim == 1 or (kind := kind_in_mix(mix, path, weight.shape[1], config)) == "F16":
+        kind = kind_in_mix(mix, path, weight.shape[1], config) if weight.ndim == 2 else "F32"
+        if kind not in ENCODERS:
             return jnp.asarray(weight)
         return QuantizedWeight.from_ggml(
             quantize_matrix(weight, kind, "/".join(path)), kind, weight.shape
@@ -57,6 +58,8 @@ def quantize_matrix(
     If it is a quantized matrix plus something small, pass that as `change`, and the rounding will
     not undo it.
     """
+    if kind not in ENCODERS:
+        raise UserError(f"cannot quantize {name} to {kind}; choose from {', '.join(ENCODERS)}")
     block_size = KINDS[kind].block_weights
     if matrix.shape[1] % block_size:
         raise ValueError(

@@ -8,12 +8,20 @@ from scops.errors import UserError
 MIXES = {"q8_0": "Q8_0", "q6_k": "Q6_K", "q5_k_m": "Q5_K", "q4_k_m": "Q4_K"}
 # For rows that are no multiple of 256 long.
 NARROW_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+# A delta-rule layer's joined Q, K and V count as its V.
+SENSITIVE = ("v_proj", "in_proj_qkv", "down_proj")
 
 
 def kind_in_mix(mix: str, path: tuple[str, ...], columns: int, config: ModelConfig) -> str:
-    """The GGML type of the matrix at `path`. It is F16 where no block type divides a row."""
+    """The GGML type of the matrix at `path`.
+
+    It is F32 for what is no layer's matrix, such as a convolution's taps, and F16 where no block
+    type divides a row.
+    """
     if mix.lower() not in MIXES:
         raise UserError(f"cannot quantize to {mix!r}; choose from {', '.join(MIXES)}")
+    if path[-1] != "weight" or config.family.gguf.layout(path, config).float32:
+        return "F32"
     kind = MIXES[mix.lower()]
     if kind in ("Q4_K", "Q5_K") and _is_sensitive(path, config):
         kind = "Q6_K"
@@ -27,7 +35,7 @@ def kind_in_mix(mix: str, path: tuple[str, ...], columns: int, config: ModelConf
 
 def _is_sensitive(path: tuple[str, ...], config: ModelConfig) -> bool:
     """The head; V and down in the first and last eighth of the layers, and every third between."""
-    if path[-2] in ("v_proj", "down_proj"):
+    if path[-2] in SENSITIVE:
         layer = int(path[0].removeprefix("layers_"))
         eighth = config.layers // 8
         return layer < eighth or layer >= 7 * config.layers // 8 or (layer - eighth) % 3 == 2
