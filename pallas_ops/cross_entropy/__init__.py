@@ -69,6 +69,7 @@ class Setup(NamedTuple):
     """What both passes know while they are traced."""
 
     row_kernel: RowKernel
+    vocabulary_unit: int  # The head is padded to a multiple of this.
     x_dtype: Any
     head_dtype: Any
 
@@ -89,13 +90,13 @@ def _prepare(
     if x.shape != (*targets.shape, width) or not x.size:
         raise ValueError(f"x {x.shape}, head {head.shape} and targets {targets.shape} do not fit")
     x = floats(x)
-    obstacle = dtype_obstacle(x.dtype) or pallas.obstacle(vocabulary)
-    chosen = choose("cross-entropy", implementation, {"pallas": obstacle})
+    chosen = choose("cross-entropy", implementation, {"pallas": dtype_obstacle(x.dtype)})
     row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients
+    unit = pallas.VOCABULARY_UNIT if chosen == "pallas" else 1
     if isinstance(head, QuantizedWeight):
         head = expand(head, jax.lax.stop_gradient(x))
     known = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32)
-    return Setup(row_kernel, x.dtype, head.dtype), x.reshape(-1, width), head, known
+    return Setup(row_kernel, unit, x.dtype, head.dtype), x.reshape(-1, width), head, known
 
 
 def _sweep(
@@ -109,7 +110,8 @@ def _sweep(
     d_head: bool = False,
 ) -> Sweep:
     """The rows' `weights` must lie within 1 of zero, or float16 overflows."""
-    head = head.astype(x.dtype)
+    vocabulary = len(head)
+    head = jnp.pad(head.astype(x.dtype), ((0, -vocabulary % setup.vocabulary_unit), (0, 0)))
     scales = jnp.full(len(x), LOSS_SCALE, jnp.float32) * weights
     chunks = -(-len(x) * len(head) * x.dtype.itemsize // CHUNK_BYTES)
     size = -(-len(x) // (chunks * CHUNK_UNIT)) * CHUNK_UNIT
@@ -122,12 +124,15 @@ def _sweep(
         head, losses, x_parts, head_sum = jax.lax.optimization_barrier(
             (head, losses, x_parts, head_sum)
         )
-        loss, d_logits = setup.row_kernel(dense_matmul(x[rows], head), targets[rows], scales[rows])
+        logits = dense_matmul(x[rows], head)
+        if len(head) > vocabulary:
+            logits = logits.at[:, vocabulary:].set(-jnp.inf)
+        loss, d_logits = setup.row_kernel(logits, targets[rows], scales[rows])
         losses.append(loss)
         if dx:
             x_parts.append(contract("rv,vw->rw", d_logits, head))
         if d_head:
-            part = contract("rv,rw->vw", d_logits, x[rows])
+            part = contract("rv,rw->vw", d_logits, x[rows])[:vocabulary]
             head_sum = part if head_sum is None else head_sum + part
     return Sweep(jnp.concatenate(losses), jnp.concatenate(x_parts) if dx else None, head_sum)
 

@@ -26,11 +26,6 @@ RUN = 512  # the logits that a warp reads at once
 PER_WARP = tiled(warps=(WARPS, 1), lanes=(1, 32), vector=8).reduce(1)
 
 
-def obstacle(vocabulary: int) -> str | None:
-    message = f"needs a vocabulary in multiples of {VOCABULARY_UNIT}, not {vocabulary}"
-    return message if vocabulary % VOCABULARY_UNIT else None
-
-
 def run_layout(size: int) -> Any:
     return tiled(warps=(WARPS, 1), lanes=(1, 32), vector=math.gcd(8, size // 32))
 

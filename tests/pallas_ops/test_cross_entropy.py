@@ -123,6 +123,10 @@ def test_log_probs_under_cotangents_that_would_overflow_float16(backend):
     check_log_probs(backend, (1, 3), 384, jnp.float16, 1e-3, size=1000)
 
 
+def test_an_odd_vocabulary_is_padded(backend):
+    check_log_probs(backend, (1, 3), 257, jnp.bfloat16, 5e-3, size=1)
+
+
 @pytest.mark.parametrize("backend", ["xla"], indirect=True)
 def test_log_probs_in_uneven_chunks(backend, monkeypatch):
     monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", 2**13)

@@ -83,7 +83,7 @@ def check(backend, kinds_and_rows, columns, vectors, dtype=jnp.bfloat16, outlier
         ("Q5_1", 32, 896, 1, jnp.bfloat16),
         ("Q8_0", 32, 576, 4, jnp.bfloat16),
         ("IQ4_XS", 16, 1024, 1, jnp.bfloat16),
-        ("Q3_K", 16, 512, 1, jnp.bfloat16),
+        slow("Q3_K", 16, 512, 1, jnp.bfloat16),
         slow("IQ4_NL", 32, 576, 2, jnp.float16),
         slow("IQ3_S", 16, 512, 1, jnp.bfloat16),
         slow("IQ3_XXS", 16, 256, 8, jnp.bfloat16),
