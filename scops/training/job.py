@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.extend.core import Var, jaxpr_as_fun
 from jax.sharding import Mesh
 
 from model import Transformer
@@ -112,12 +112,15 @@ class Job:
 def _op_by_op(function: jax.stages.Wrapped, argument: jax.Array) -> Variables:
     """Run the ops that the result needs one at a time, so that each shape is compiled only once."""
     traced = function.trace(argument)
-    needed, _ = dce_jaxpr(
-        traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals), instantiate=True
-    )
-    return jax.tree.unflatten(
-        traced.out_tree, jax.core.eval_jaxpr(needed, traced.jaxpr.consts, argument)
-    )
+    jaxpr = traced.jaxpr.jaxpr
+    needed = {var for var in jaxpr.outvars if isinstance(var, Var)}
+    ops = []
+    for op in reversed(jaxpr.eqns):
+        if needed.intersection(op.outvars):
+            needed.update(var for var in op.invars if isinstance(var, Var))
+            ops.append(op)
+    pruned = traced.jaxpr.replace(jaxpr=jaxpr.replace(eqns=ops[::-1]))
+    return jax.tree.unflatten(traced.out_tree, jaxpr_as_fun(pruned)(argument))
 
 
 def prepare(
