@@ -31,7 +31,7 @@ def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
 def make_optimizer(
     config: OptimizerConfig, schedule: optax.Schedule
 ) -> optax.GradientTransformation:
-    """Weight decay is on matrices only. Clipping is the step's, which needs the norm anyway."""
+    """Vectors get no weight decay. Clipping is left to the step, which needs the norm anyway."""
     adamw = optax.adamw(
         schedule,
         b1=config.beta1,
@@ -60,5 +60,7 @@ def choose_optimizer(
 
 
 def _group(path: jax.tree_util.KeyPath, weight: jax.Array) -> str:
-    """Muon is for the maps between hidden states, not for the embedding or the head."""
-    return "muon" if weight.ndim == 2 and "layers_" in jax.tree_util.keystr(path) else "adamw"
+    """Muon is for the maps between hidden states: not the embedding, the head or a convolution."""
+    name = jax.tree_util.keystr(path)
+    is_map = weight.ndim == 2 and "layers_" in name and "conv1d" not in name
+    return "muon" if is_map else "adamw"

@@ -8,13 +8,17 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import scops
+from model import ModelConfig
+from model.parameters import variable_shapes
 from scops.config import OptimizerConfig
 from scops.errors import UserError
-from scops.training import train
+from scops.training import job, train
 from scops.training.metrics import MetricsLog
+from scops.training.objective import Objective
 from scops.training.optimizer import make_optimizer
 
 
@@ -66,6 +70,34 @@ def test_a_muon_run_resumes_exactly_and_only_as_muon(small, logged, tmp_path):
         train(small(tmp_path / "parts"))
     assert logged(train(small(tmp_path / "parts", *muon, "train.steps=10"))) == whole
     assert whole[-1]["loss"] < whole[0]["loss"] - 0.5
+
+
+def test_a_hybrids_taps_go_to_adamw_and_its_decay_rates_never_decay():
+    shapes = variable_shapes(ModelConfig(64, 32, 1, 4, 2, 8, 48, architecture="qwen3_5"))["params"]
+    names = "conv1d/weight", "A_log", "dt_bias", "norm/weight", "out_proj/weight"
+    mixer = {path: shape for path, shape in shapes.items() if "/".join(path[2:]) in names}
+    weights = unflatten_dict({path: np.ones(shape, np.float32) for path, shape in mixer.items()})
+    optimizer = make_optimizer(OptimizerConfig("muon"), lambda count: 1.0)
+    state = optimizer.init(weights)
+
+    in_adamw = state.inner_states["adamw"].inner_state[0].mu["layers_0"]["linear_attn"]
+    assert jax.tree.leaves(in_adamw["conv1d"]) and not jax.tree.leaves(in_adamw["out_proj"])
+    updates, _ = jax.jit(optimizer.update)(jax.tree.map(np.zeros_like, weights), state, weights)
+    decays = {"/".join(path[2:]): float(u.mean()) for path, u in flatten_dict(updates).items()}
+    assert decays == pytest.approx(dict(zip(names, [-0.1, 0, 0, 0, -0.1], strict=True)))
+
+
+@pytest.mark.slow
+def test_an_objectives_divisor_and_metrics_reach_the_log(small, logged, tmp_path, monkeypatch):
+    def sums(model, variables, batch):
+        gain = variables["params"]["norm"]["weight"][0]
+        return {"loss": gain * len(batch.mask), "row_length": batch.mask.size}
+
+    by_rows = Objective("by rows", sums, lambda batch: len(batch.mask))
+    monkeypatch.setattr(job, "SFT", by_rows)
+    (line,) = logged(train(small(tmp_path, "train.steps=1", "train.accumulation=2")))
+    assert (line["loss"], line["grad_norm"], line["row_length"]) == (1, 1, 16)
+    assert line["valid_loss"] == pytest.approx(1 - line["lr"]) and line["valid_row_length"] == 16
 
 
 def test_a_run_follows_its_own_optimizer_and_loss(small, logged, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -29,11 +30,9 @@ def launch(small_yaml, tmp_path_factory):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
 
     @contextlib.contextmanager
-    def launch(out, *, prefix=()):
+    def launch(out, *, prefix=(), stderr=subprocess.PIPE):
         command = [*prefix, sys.executable, TRAIN, small_yaml, f"out={out}", *SETTINGS]
-        with subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, env=environment
-        ) as process:
+        with subprocess.Popen(command, stderr=stderr, text=True, env=environment) as process:
             try:
                 yield process
             finally:
@@ -59,6 +58,24 @@ def newest(out):
     return max(
         (int(path.name) for path in out.glob("checkpoints/*") if path.name.isdecimal()), default=0
     )
+
+
+def test_a_run_whose_terminal_hangs_up_saves(launch, logged, tmp_path):
+    window, terminal = pty.openpty()
+    os.set_blocking(window, False)
+
+    def has_saved():
+        with contextlib.suppress(BlockingIOError):
+            os.read(window, 1 << 16)
+        return newest(tmp_path)
+
+    with launch(tmp_path, stderr=terminal) as process:
+        os.close(terminal)
+        wait_for(process, has_saved)
+        os.close(window)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(timeout=600) == 128 + signal.SIGHUP
+    assert newest(tmp_path) == logged(tmp_path)[-1]["step"] < 120
 
 
 def test_a_run_ends_the_same_whatever_stops_it(launch, logged, tmp_path):

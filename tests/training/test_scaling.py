@@ -107,6 +107,29 @@ def wait_for(processes, condition):
         time.sleep(0.001)
 
 
+def test_a_hybrid_pretrains_alike_in_shards_and_micro_batches_and_resumes(
+    train_on, small, logged, tmp_path
+):
+    settings = [
+        "model={architecture: qwen3_5, layers: 2, mixers: [delta_rule, window], sliding_window: 5}",
+        "model.delta_rule={key_heads: 1, value_heads: 2, key_dim: 8, value_dim: 8}",
+        "optimizer.name=muon",
+    ]
+    split = "mesh={data: 1, fsdp: 2}", "train.accumulation=2", "train.remat=full"
+    (seen,) = train_on({tmp_path / "split": [*settings, *split]}, devices=2)
+    assert seen["share"] == pytest.approx(1 / 2, abs=0.02)
+
+    whole = train(small(tmp_path / "whole", *settings))
+    expected = logged(whole)
+    assert expected[-1]["loss"] < expected[0]["loss"] - 0.5
+    assert logged(tmp_path / "split") == close_to(expected)
+
+    for run, same in (whole, expected), (tmp_path / "split", close_to(expected)):
+        shutil.rmtree(run / "checkpoints/12")
+        assert logged(train(small(run, *settings))) == same
+    assert load_model(whole).config.mixer(0).value_heads == 2
+
+
 def test_1_4_and_8_devices_train_alike_and_resume_on_fewer(train_on, small, logged, tmp_path):
     meshes = {"1": (1, 1), "4": (1, 4), "8": (8, 1), "2x4": (2, 4)}
     settings = EIGHT_ROWS, "checkpoint.keep=3", "model.tied_embeddings=false", "data.seq_len=13"

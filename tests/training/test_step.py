@@ -3,10 +3,14 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+from model import LoraConfig
 from scops.config import OptimizerConfig
 from scops.training.diagnosis import first_non_finite
+from scops.training.job import _op_by_op
+from scops.training.objective import SFT
 from scops.training.optimizer import learning_rate, make_optimizer
 from scops.training.step import FIRST_LOSS_SCALE, GROWTH_INTERVAL, MAX_LOSS_SCALE, Health, Step
 
@@ -48,10 +52,29 @@ def steps(quick_jit, random_model):
     return made
 
 
-def test_a_batch_with_no_target_is_not_nan(steps, random_batch):
-    run, state = steps["float32"]
-    _, metrics = run(state, {}, random_batch(0)._replace(mask=np.zeros((4, 16), bool)))
-    assert (metrics.loss, metrics.grad_norm, metrics.skipped) == (0, 0, False)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_zero_gradient_is_neither_nan_nor_an_overflow(steps, random_batch, dtype):
+    run, state = steps[dtype]
+    after, outcome = run(state, {}, random_batch(0)._replace(mask=np.zeros((4, 16), bool)))
+    assert (outcome.loss, outcome.grad_norm, outcome.skipped) == (0, 0, False)
+    assert after.health.loss_scale == FIRST_LOSS_SCALE
+    assert distance(after.weights, state.weights) < 2e-5  # Only the weight decay moves them.
+
+
+def test_float16_keeps_a_gradient_that_unscaled_would_round_to_zero(
+    quick_jit, random_model, random_batch
+):
+    model, weights = random_model(layers=1, dtype=jnp.float16)
+    as_one_of_many = dataclasses.replace(SFT, divisor=lambda batch: 2**28)
+    gradients = quick_jit(dataclasses.replace(step_for(model), objective=as_one_of_many).gradients)
+    batch = random_batch(0)
+
+    def norm(scale):
+        grads = gradients(weights, {}, batch, jnp.float32(scale))[1]["params"]["layers_0"]
+        return float(optax.tree.norm(grads)) / scale
+
+    assert norm(1) == 0
+    assert 0 < norm(FIRST_LOSS_SCALE) == pytest.approx(norm(MAX_LOSS_SCALE), rel=1e-2)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 3e-2), ("float16", 4e-3)])
@@ -157,6 +180,13 @@ def test_the_step_adds_no_loop_and_no_branch_to_the_loss(random_model, random_ba
 def test_schedules(settings, rates):
     schedule = learning_rate(OptimizerConfig(lr=1, **settings), len(rates))
     np.testing.assert_allclose(schedule(np.arange(len(rates))), rates, atol=1e-6)
+
+
+def test_an_adapters_first_weights_are_drawn_without_the_bases(random_model):
+    model, _ = random_model(layers=1, lora=LoraConfig(rank=2))
+    draw = jax.jit(lambda seed: model.initial_variables(jax.random.key(seed))["lora"])
+    ops = str(jax.make_jaxpr(lambda seed: _op_by_op(draw, seed))(0))
+    assert "f32[2,32]" in ops and "dot_general" not in ops and "f32[48,32]" not in ops
 
 
 def test_the_first_non_finite_layer_is_named(random_model, random_batch):
