@@ -10,13 +10,13 @@ CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 LEAD = r"[^\r\n\p{L}\p{N}]?"  # A word takes the space or the sign before it.
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 SIGNS = r" ?[^\s\p{L}\p{N}]+"
-CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+CJK = "\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff"
 LLAMA_3 = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{SPACES}"
 QWEN_2 = LLAMA_3.replace("{1,3}", "")
 QWEN_3_5 = (
     rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
 )
-DEEPSEEK_CODER = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", CJK)
+DEEPSEEK_CODER = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+")
 
 
 def _tekken(upper: str, lower: str) -> str:
@@ -25,9 +25,14 @@ def _tekken(upper: str, lower: str) -> str:
     return rf"{words}|\p{{N}}|{SIGNS}[\r\n/]*|{SPACES}"
 
 
-# llama.cpp knows the case of ASCII letters only, which tokenizer.json knows of all.
+# llama.cpp knows the case of ASCII letters only, and leaves white space out of a range.
 TEKKEN = _tekken(r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]")
-PUBLISHED_TEKKEN = _tekken(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+CJK_WORD = rf"[{CJK}&&\S]+"
+# So these, as their tokenizer.json has them, differ a little from llama.cpp's.
+PUBLISHED = {
+    "tekken": (_tekken(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),),
+    "deepseek-coder": (*DEEPSEEK_CODER, f"[{CJK}]+"),
+}
 
 
 class PreTokenizer(NamedTuple):
@@ -52,7 +57,7 @@ PRE_TOKENIZERS = {
     "qwen2": PreTokenizer((QWEN_2,)),
     "qwen35": PreTokenizer((QWEN_3_5,)),
     "tekken": PreTokenizer((TEKKEN,), ignore_merges=True, adds_bos=True),
-    "deepseek-coder": PreTokenizer(DEEPSEEK_CODER, digits=True),
+    "deepseek-coder": PreTokenizer((*DEEPSEEK_CODER, CJK_WORD), digits=True),
     "smollm": PreTokenizer(digits=True),
     "gpt-2": PreTokenizer(),
 }
@@ -68,9 +73,9 @@ def pre_tokenizer_name(backend: tokenizers.Tokenizer) -> str | None:
     if backend.pre_tokenizer is None:
         return None
     way = _steps(backend.pre_tokenizer), getattr(backend.model, "ignore_merges", False)
-    published_tekken = PRE_TOKENIZERS["tekken"]._replace(patterns=(PUBLISHED_TEKKEN,))
-    for name, known in *PRE_TOKENIZERS.items(), ("tekken", published_tekken):
-        if (_steps(known.build()), known.ignore_merges) == way:
+    for name, known in PRE_TOKENIZERS.items():
+        published = known._replace(patterns=PUBLISHED.get(name, known.patterns))
+        if way in [(_steps(form.build()), form.ignore_merges) for form in (known, published)]:
             return name
     return None
 
