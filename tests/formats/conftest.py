@@ -8,6 +8,44 @@ import numpy as np
 import pytest
 
 
+def contents(path):
+    reader = gguf.GGUFReader(path)
+    metadata = {
+        key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")
+    }
+    return metadata, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+
+
+@pytest.fixture(scope="session")
+def gguf_contents():
+    """A file's metadata and tensors, as the gguf package reads them."""
+    return contents
+
+
+@pytest.fixture(scope="session")
+def mean_nll():
+    def score(logits, ids):
+        logits = logits[:-1].astype(np.float64)
+        targets = logits[np.arange(len(logits)), ids[1:]]
+        return np.mean(np.logaddexp.reduce(logits, axis=1) - targets)
+
+    return score
+
+
+@pytest.fixture
+def llama_logits(llama_cpp, tmp_path):
+    """llama.cpp's float32 logits after a text."""
+
+    def compute(path, text):
+        exact = ["--flash-attn", "off", "-ctk", "f32", "-ctv", "f32", "-t", "1", "-c", "256"]
+        save = ["--save-logits", "--logits-output-dir", tmp_path]
+        command = [llama_cpp / "llama-debug", "-m", path, "-p", text, *save, *exact]
+        subprocess.run(command, check=True, capture_output=True)
+        return np.fromfile(tmp_path / f"llamacpp-{path.stem}.bin", np.float32)
+
+    return compute
+
+
 @pytest.fixture(scope="session")
 def logits():
     """A loaded model's float32 logits for one row of ids."""
@@ -19,7 +57,7 @@ def logits():
 
 @pytest.fixture(scope="session")
 def write_gguf():
-    """Writes with the gguf package. A tensor is a float array, or a pair of bytes and their type."""
+    """Writes with the gguf package. A tensor is a float array, or bytes and their type."""
 
     def write(path, metadata, tensors=()):
         metadata = {key: value for key, value in metadata.items() if value is not None}
@@ -41,13 +79,8 @@ def write_gguf():
 
 
 @pytest.fixture(scope="session")
-def llama_gguf(shared):
-    """The tiny Llama's metadata and tensors, as the gguf package reads them."""
-    reader = gguf.GGUFReader(shared / "models/llama-Q4_K_M.gguf")
-    metadata = {
-        key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")
-    }
-    return metadata, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+def llama_gguf(tiny_model):
+    return contents(tiny_model("llama-Q8_0.gguf"))
 
 
 @pytest.fixture
@@ -59,13 +92,13 @@ def edited_gguf(llama_gguf, write_gguf, tmp_path):
 
 
 @pytest.fixture
-def edited_folder(shared, tmp_path):
+def edited_folder(tiny_model, tmp_path):
     """A copy of a tiny model's folder, with changes to its config.json."""
 
     def edit(name="llama", **changes):
         folder = tmp_path / name
         folder.mkdir(exist_ok=True)
-        for path in (shared / "models" / name).iterdir():
+        for path in tiny_model(name).iterdir():
             shutil.copyfile(path, folder / path.name)
         (folder / "config.json").write_text(
             json.dumps(json.loads((folder / "config.json").read_text()) | changes)
@@ -76,12 +109,12 @@ def edited_folder(shared, tmp_path):
 
 
 @pytest.fixture
-def shards(shared, llama_cpp, tmp_path):
+def shards(tiny_model, llama_cpp, tmp_path):
     command = [
         llama_cpp / "llama-gguf-split",
         "--split-max-tensors",
         "8",
-        shared / "models/llama-Q4_K_M.gguf",
+        tiny_model("llama-Q8_0.gguf"),
     ]
     subprocess.run([*command, tmp_path / "tiny"], check=True, capture_output=True)
     return sorted(tmp_path.glob("tiny-*.gguf"))

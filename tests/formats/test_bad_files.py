@@ -1,5 +1,6 @@
 """A damaged file opens or is refused with a UserError, within a cap on memory and on CPU time."""
 
+import functools
 import json
 import resource
 import signal
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from model.rope import frequency_divisors
 from scops.errors import UserError
-from scops.formats import load_model
+from scops.formats import load_model, stored
 from scops.formats.gguf.file import parse, read_gguf
 from scops.formats.gguf.model import open_gguf_model, open_gguf_tokenizer
 from scops.formats.hf.config import config_from_hf
@@ -87,15 +88,22 @@ def damage(content, places):
 
 def open_whole(file):
     config, tokenizer = open_gguf_model(file).config, open_gguf_tokenizer(file)
-    assert frequency_divisors(config).shape == (config.head_dim // 2,)
+    assert frequency_divisors(config).shape == (config.rotary_dim // 2,)
     assert tokenizer is None or all(
         0 <= token < tokenizer.vocab_size for token in tokenizer.stop_ids
     )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def trace_each_config_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stored, "variable_shapes", functools.cache(stored.variable_shapes))
+        yield
+
+
 @pytest.fixture(scope="module")
-def gguf_bytes(shared):
-    return (shared / "models/llama-Q4_K_M.gguf").read_bytes()
+def gguf_bytes(tiny_model):
+    return (tiny_model("llama-Q8_0.gguf")).read_bytes()
 
 
 @pytest.fixture(scope="module")
@@ -125,8 +133,8 @@ def test_a_gguf_with_a_damaged_header(gguf_bytes, scratch, data):
 
 @settings(max_examples=300)
 @given(data=st.data())
-def test_a_gguf_with_any_values(shared, data):
-    file = read_gguf(shared / "models/qwen2-Q5_K_M.gguf")
+def test_a_gguf_with_any_values(tiny_model, data):
+    file = read_gguf(tiny_model("qwen2-Q8_0.gguf"))
     optional = [
         f"qwen2.rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "yarn_beta_fast")
     ]
@@ -179,10 +187,21 @@ def test_a_damaged_safetensors_file(scratch, data):
         assert sum(tensor.dense().nbytes for tensor in read_safetensors(scratch).values()) == 32
 
 
+@settings(max_examples=60)
+@given(data=st.data())
+def test_a_hybrid_gguf_with_any_sizes(tiny_model, data):
+    file = read_gguf(tiny_model("qwen3.5-f32.gguf"))
+    keys = [key for key in file.metadata if key.startswith("qwen35.")]
+    key = data.draw(st.sampled_from([*keys, "qwen35.nextn_predict_layers"]))
+    changed = file.metadata | {key: data.draw(METADATA_VALUES)}
+    with capped(), suppress(UserError):
+        open_whole(file._replace(metadata=changed))
+
+
 @settings(max_examples=300)
 @given(data=st.data())
-def test_a_config_with_any_values(shared, data):
-    content = json.loads((shared / "models/qwen2/config.json").read_text())
+def test_a_config_with_any_values(tiny_model, data):
+    content = json.loads((tiny_model("qwen2") / "config.json").read_text())
     rope = {
         "rope_type": "yarn",
         "rope_theta": 1e4,

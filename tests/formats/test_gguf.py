@@ -1,6 +1,5 @@
 import dataclasses
 import re
-import subprocess
 
 import gguf
 import jax
@@ -16,7 +15,8 @@ from scops.errors import UserError
 from scops.formats import load_model, load_tokenizer
 from scops.formats.gguf.config import config_to_gguf, rope_freqs
 from scops.formats.gguf.file import read_gguf
-from scops.formats.gguf.layout import gguf_name, rows_to_gguf
+from scops.formats.gguf.layout import gguf_name
+from scops.formats.load import open_model
 
 Type = gguf.GGMLQuantizationType
 PLAIN_ROPE = {"rope_freqs.weight": None}
@@ -36,8 +36,8 @@ def dense(weight):
     )
 
 
-def test_the_parser_reads_what_the_gguf_package_reads(shared, llama_gguf):
-    file, (metadata, tensors) = read_gguf(shared / "models/llama-Q4_K_M.gguf"), llama_gguf
+def test_the_parser_reads_what_the_gguf_package_reads(tiny_model, llama_gguf):
+    file, (metadata, tensors) = read_gguf(tiny_model("llama-Q8_0.gguf")), llama_gguf
     assert file.metadata.keys() == metadata.keys()
     for key, value in metadata.items():
         ours = file.metadata[key]
@@ -46,25 +46,31 @@ def test_the_parser_reads_what_the_gguf_package_reads(shared, llama_gguf):
     assert read == {name: (kind.name, data.tobytes()) for name, (data, kind) in tensors.items()}
 
 
-@pytest.mark.parametrize("name", ["llama-Q4_K_M.gguf", "qwen2-Q5_K_M.gguf", "qwen3-Q6_K.gguf"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "models/llama-Q4_K_M.gguf",
+        "models/qwen2-Q5_K_M.gguf",
+        "models/qwen3-Q6_K.gguf",
+        "families/qwen3.5-Q4_K_M.gguf",
+    ],
+)
 def test_names_rows_and_config_match_llama_cpps_conversion(shared, name):
-    original, converted = (
-        load_model(shared / "models" / name.split("-")[0]),
-        load_model(shared / "models" / name),
-    )
+    original = load_model(shared / name.split("-")[0])
+    converted = open_model(shared / name)
+    spelling = original.config.family.gguf
     assert converted.config == original.config
-    file = read_gguf(shared / "models" / name)
+    file = read_gguf(shared / name)
     written = config_to_gguf(original.config)
-    assert all(written[key] == file.metadata[key] for key in written.keys() & file.metadata.keys())
-    assert {
-        key for key in file.metadata if key.startswith(original.config.architecture)
-    } <= written.keys()
+    for key in written.keys() & file.metadata.keys():
+        np.testing.assert_array_equal(written[key], file.metadata[key])
+    assert {key for key in file.metadata if key.startswith(spelling.name)} <= written.keys()
     if (freqs := rope_freqs(original.config)) is not None:
         np.testing.assert_allclose(freqs, file.tensors["rope_freqs.weight"].dense(), rtol=1e-5)
     for path, weight in flatten_dict(original.params).items():
-        expected = rows_to_gguf(dense(weight), path, original.config)
+        expected = spelling.layout(path, original.config).to_file(dense(weight))
         assert np.linalg.norm(
-            file.tensors[gguf_name(path)].dense() - expected
+            file.tensors[gguf_name(path, original.config)].dense() - expected
         ) <= 0.1 * np.linalg.norm(expected)
 
 
@@ -90,8 +96,8 @@ def test_every_tensor_type_loads(llama_gguf, write_gguf, tmp_path, caplog, kind)
     assert (f"dequantized: 1 {kind.name}" in caplog.text) == (block_values > 1 and not packed)
 
 
-def test_any_shard_loads_the_whole(shared, shards):
-    whole = load_model(shared / "models/llama-Q4_K_M.gguf")
+def test_any_shard_loads_the_whole(tiny_model, shards):
+    whole = load_model(tiny_model("llama-Q8_0.gguf"))
     assert len(shards) == 3
     for shard in shards[0], shards[2]:
         pieced = load_model(shard)
@@ -136,8 +142,8 @@ def test_a_benchmark_file_has_no_tokenizer(edited_gguf):
         RopeScaling("llama3", 8.0, 100, high_freq_factor=2.0),
     ],
 )
-def test_rope_scaling_survives_being_written(shared, edited_gguf, scaling):
-    config = dataclasses.replace(load_model(shared / "models/llama").config, rope_scaling=scaling)
+def test_rope_scaling_survives_being_written(tiny_model, edited_gguf, scaling):
+    config = dataclasses.replace(load_model(tiny_model("llama")).config, rope_scaling=scaling)
     read = load_model(
         edited_gguf(config_to_gguf(config), {"rope_freqs.weight": rope_freqs(config)})
     ).config
@@ -147,48 +153,58 @@ def test_rope_scaling_survives_being_written(shared, edited_gguf, scaling):
     )
 
 
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+
+
 @pytest.mark.parametrize(
-    "scaling",
+    "settings",
     [
-        {"type": "linear", "factor": 4.0},
-        {"type": "yarn", "factor": 4.0, "original_context_length": 64, "attn_factor": 1.2},
+        {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0},
+        YARN | {"rope.scaling.original_context_length": 64, "rope.scaling.attn_factor": 1.2},
+        YARN | {"rope.scaling.yarn_attn_factor": 0.878},
+        {"attention.sliding_window": 8},
     ],
-    ids=["linear", "yarn"],
+    ids=["linear", "yarn", "yarn_attn_factor", "window"],
 )
-def test_rope_metadata_means_what_it_means_to_llama_cpp(
-    llama_gguf, edited_gguf, llama_cpp, logits, tmp_path, scaling
+def test_metadata_means_what_it_means_to_llama_cpp(
+    llama_gguf, edited_gguf, llama_logits, logits, settings
 ):
     floats = {name: gguf.dequantize(*tensor) for name, tensor in llama_gguf[1].items()}
-    path = edited_gguf(
-        {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}, floats | PLAIN_ROPE
-    )
-    text = "The ferry left the harbour a little after dawn, and by the time the fog had lifted we were far out."
-    exact = [
-        "--flash-attn",
-        "off",
-        "--cache-type-k",
-        "f32",
-        "--cache-type-v",
-        "f32",
-        "--threads",
-        "1",
-    ]
-    command = [
-        llama_cpp / "llama-debug",
-        "-m",
-        path,
-        "-p",
-        text,
-        "--save-logits",
-        "--logits-output-dir",
-        tmp_path,
-    ]
-    subprocess.run([*command, *exact], check=True, capture_output=True)
+    metadata = {f"llama.{key}": value for key, value in settings.items()}
+    path = edited_gguf(metadata, floats | PLAIN_ROPE)
+    text = "The ferry left the harbour a little after dawn, and by noon the fog had lifted."
     loaded = load_model(path)
-    expected = np.fromfile(tmp_path / "llamacpp-edited.bin", np.float32)
-    np.testing.assert_allclose(
-        logits(loaded, loaded.tokenizer.encode(text))[-1], expected, atol=1e-3
-    )
+    ours = logits(loaded, loaded.tokenizer.encode(text))[-1]
+    np.testing.assert_allclose(ours, llama_logits(path, text), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "suffixes"), [("llama", ["weight"]), ("qwen2", ["weight", "bias"])]
+)
+def test_joined_q_k_and_v_load_as_the_separate_ones(
+    tiny_model, gguf_contents, write_gguf, tmp_path, family, suffixes
+):
+    separate = tiny_model(f"{family}-Q8_0.gguf")
+    metadata, tensors = gguf_contents(separate)
+    for suffix in suffixes:
+        data, kinds = zip(*(tensors.pop(f"blk.1.attn_{x}.{suffix}") for x in "qkv"), strict=True)
+        tensors[f"blk.1.attn_qkv.{suffix}"] = np.concatenate(data), kinds[0]
+    joined = open_model(write_gguf(tmp_path / "joined.gguf", metadata, tensors))
+    assert joined.fingerprint() == open_model(separate).fingerprint()
+    assert len(joined.origin.joined) == len(suffixes)
+
+
+def test_the_origin_keeps_each_keys_type(tiny_model):
+    path = tiny_model("llama-Q8_0.gguf")
+    fields = gguf.GGUFReader(path).fields
+    origin = open_model(path).origin
+    assert origin.types == {key: fields[key].types[0] for key in origin.metadata}
+
+
+def test_a_weight_that_llama_cpp_does_not_know_is_named(tiny_model):
+    config = open_model(tiny_model("llama")).config
+    with pytest.raises(ValueError, match="no place for the weight layers_1/self_attn/gate/weight"):
+        gguf_name(("layers_1", "self_attn", "gate", "weight"), config)
 
 
 @pytest.mark.parametrize(
@@ -197,11 +213,15 @@ def test_rope_metadata_means_what_it_means_to_llama_cpp(
         ({"general.architecture": "gemma3"}, {}, "'gemma3' is not supported"),
         ({"general.type": "adapter"}, {}, "--adapter"),
         ({"llama.expert_count": 8}, {}, "mixture of experts"),
-        ({"llama.attention.sliding_window": 128}, {}, "sliding window"),
+        ({"general.architecture": "qwen35moe"}, {}, "'qwen35moe', a mixture of experts"),
+        ({"llama.attention.causal": False}, {}, "attention.causal"),
+        ({"prism.hadamard.version": 1}, {}, "Hadamard"),
         ({"llama.rope.scaling.type": "longrope"}, PLAIN_ROPE, "'longrope' is not supported"),
-        ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count differs"),
+        ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count) is not supported"),
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
-        ({"llama.block_count": 2**30}, {}, "lacks the tensor blk.2."),
+        ({"llama.block_count": 2**30}, {}, "block_count, 1,073,741,824, is past the limit"),
+        ({"llama.block_count": 1000}, {}, "lacks the tensor blk.2."),
+        ({}, {"token_embd.weight": None}, "lacks the tensor token_embd.weight"),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count should be a whole number"),
         ({"llama.feed_forward_length": 512}, {}, "blk.0.ffn_gate.weight has the shape (256, 256)"),
         (

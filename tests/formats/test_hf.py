@@ -2,20 +2,23 @@ import dataclasses
 import json
 import re
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file, save_file
 
-from model import ModelConfig, RopeScaling, Transformer
-from model.config import ARCHITECTURES
+from model import ModelConfig, RopeScaling
+from model.config import AttentionConfig, DeltaRuleConfig
+from model.mixers import MODULES
+from model.mixers.attention import Attention
 from model.rope import Rotation
 from scops.errors import UserError
 from scops.formats import load_model, resolve_dtype
+from scops.formats.gguf.config import config_to_gguf
 from scops.formats.hf.config import config_from_hf, config_to_hf
-from scops.formats.parameters import parameter_shapes
+from scops.formats.load import open_model
 
 SMALL = ModelConfig(
     vocab_size=11, width=24, layers=2, heads=4, kv_heads=2, head_dim=16, ffn_width=40
@@ -49,23 +52,12 @@ def sharded(edited_folder):
     return folder
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_table_of_shapes_is_the_models(architecture):
-    config = dataclasses.replace(
-        SMALL, architecture=architecture, tied_embeddings="qwen" in architecture
-    )
-    params = jax.eval_shape(Transformer(config).initial_variables, jax.random.key(0))["params"]
-    assert dict(parameter_shapes(config)) == {
-        path: leaf.shape for path, leaf in flatten_dict(params).items()
-    }
-
-
 @pytest.mark.parametrize(
     ("dtype", "matrices"),
     [(None, "bfloat16"), (jnp.float16, "float16"), (resolve_dtype("FP32"), "float32")],
 )
-def test_matrices_take_the_dtype_and_vectors_are_float32(shared, dtype, matrices):
-    leaves = jax.tree.leaves(load_model(shared / "models/qwen2", dtype=dtype).params)
+def test_matrices_take_the_dtype_and_vectors_are_float32(tiny_model, dtype, matrices):
+    leaves = jax.tree.leaves(load_model(tiny_model("qwen2"), dtype=dtype).params)
     assert {(leaf.ndim, leaf.dtype.name) for leaf in leaves} == {(1, "float32"), (2, matrices)}
 
 
@@ -74,8 +66,8 @@ def test_an_unknown_dtype_lists_the_known():
         resolve_dtype("int4")
 
 
-def test_shards_load_as_the_whole(shared, sharded):
-    whole, pieced = load_model(shared / "models/llama"), load_model(sharded)
+def test_shards_load_as_the_whole(tiny_model, sharded):
+    whole, pieced = load_model(tiny_model("llama")), load_model(sharded)
     jax.tree.map(np.testing.assert_array_equal, pieced.params, whole.params)
     assert pieced.fingerprint == whole.fingerprint
 
@@ -140,20 +132,12 @@ def test_the_tie_flag_stays_true_to_the_weights(edited_folder, caplog):
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2}},
             "'dynamic' is not supported",
         ),
-        (
-            "llama",
-            {"model_type": "mistral", "sliding_window": 512},
-            "sliding window (of 512 tokens)",
-        ),
-        (
-            "qwen2",
-            {
-                "use_sliding_window": True,
-                "sliding_window": 64,
-                "layer_types": ["sliding_attention"] * 2,
-            },
-            "sliding window",
-        ),
+        ("llama", {"model_type": "qwen3_5_moe"}, "'qwen3_5_moe', a mixture of experts"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types should name"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
+        ("qwen3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 10**9}, "past the limit of 64"),
+        ("qwen3.5", {"model_type": "qwen3_5"}, "text_config is missing"),
         ("llama", {"attention_bias": True}, "attention_bias is not supported"),
         ("llama", {"hidden_act": "gelu"}, "'gelu' is not supported"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -162,7 +146,8 @@ def test_the_tie_flag_stays_true_to_the_weights(edited_folder, caplog):
         ("llama", {"vocab_size": None}, "vocab_size is missing"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps should be a number"),
         ("llama", {"num_key_value_heads": 3}, "multiple of kv_heads"),
-        ("llama", {"num_hidden_layers": 10**9}, "lacks the tensor model.layers.2."),
+        ("llama", {"num_hidden_layers": 10**9}, "is past the limit of 1,024"),
+        ("llama", {"num_hidden_layers": 1000}, "lacks the tensor model.layers.2."),
         ("llama", {"num_hidden_layers": 1}, "no use for: model.layers.1."),
         (
             "llama",
@@ -178,15 +163,70 @@ def test_another_model_is_refused_by_name(edited_folder, name, changes, message)
         load_model(edited_folder(name, **changes))
 
 
-def test_a_window_that_is_off_or_out_of_reach_is_no_obstacle(edited_folder):
-    assert (
-        load_model(edited_folder("qwen2", sliding_window=64, layer_types=None)).config.max_length
-        == 2048
-    )
-    assert (
-        load_model(edited_folder(model_type="mistral", sliding_window=2048)).config.architecture
-        == "mistral"
-    )
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+
+
+def test_yarn_added_as_a_model_card_says_lengthens_the_context(edited_folder):
+    assert open_model(edited_folder("qwen3", rope_scaling=YARN)).config.max_length == 8192
+
+
+def test_the_fingerprint_sees_all_of_the_config_but_its_length(edited_folder):
+    def fingerprint(**changes):
+        return open_model(
+            edited_folder("mistral", **{"rope_scaling": YARN} | changes)
+        ).fingerprint()
+
+    changes = [{"beta_fast": 8}, {"attention_factor": 2}, {"original_max_position_embeddings": 64}]
+    others = [fingerprint(rope_scaling=YARN | change) for change in changes]
+    assert len({fingerprint(), fingerprint(sliding_window=8), *others}) == 5
+    assert fingerprint(max_position_embeddings=10_000) == fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [("llama", "d3d2affbb6c81a80"), ("qwen2", "475bef51eed3a4a5"), ("qwen3", "d549ffb0a7e1e9fd")],
+)
+def test_a_fingerprint_that_format_1_stored_still_matches(shared, name, released):
+    loaded = load_model(shared / "models" / name)
+    assert loaded.has_fingerprint(released)
+    assert loaded.has_fingerprint(loaded.fingerprint)
+    assert not loaded.has_fingerprint(f"{released}-{'0' * 16}")
+
+
+def test_a_weight_added_to_the_model_loads_under_its_own_path(edited_folder, monkeypatch):
+    class Scaled(Attention):
+        def setup(self):
+            super().setup()
+            self.scale = self.param("scale", nn.initializers.ones, ())
+
+    monkeypatch.setitem(MODULES, AttentionConfig, Scaled)
+    folder = edited_folder()
+    with pytest.raises(UserError, match=r"lacks the tensor model\.layers\.0\.self_attn\.scale"):
+        load_model(folder)
+    scales = {f"model.layers.{i}.self_attn.scale": np.array(i + 2, np.float32) for i in range(2)}
+    loaded = load_model(edit_weights(folder, lambda _: scales), dtype=jnp.bfloat16)
+    scale = loaded.params["layers_1"]["self_attn"]["scale"]
+    assert (scale, scale.dtype) == (3, jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "write", "message"),
+    [
+        ({"mixers": ("attention", "delta_rule")}, config_to_hf, "layer 1 has DeltaRuleConfig"),
+        ({"mixers": ("attention", "delta_rule")}, config_to_gguf, "layer 1 has DeltaRuleConfig"),
+        ({"mixers": ("window", "attention"), "sliding_window": 8}, config_to_hf, "layer 1"),
+        ({"rope_dim": 8}, config_to_hf, "RoPE on a part of each head"),
+        ({"rope_dim": 8}, config_to_gguf, "RoPE on a part of each head"),
+        (
+            {"architecture": "qwen3_5", "delta_rule": DeltaRuleConfig(1, 1, 32, 64)},
+            config_to_gguf,
+            "layer 0",
+        ),
+    ],
+)
+def test_a_config_that_a_format_cannot_express_is_refused(changes, write, message):
+    with pytest.raises(ValueError, match=message):
+        write(dataclasses.replace(SMALL, **changes))
 
 
 def test_a_tokenizer_must_fit_the_embedding(edited_folder):

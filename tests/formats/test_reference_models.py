@@ -11,13 +11,15 @@ import pytest
 from model import KVCache
 from scops.formats import load_model
 
-MODELS = ["llama", "qwen2", "qwen3", "llama-Q4_K_M.gguf", "qwen2-Q5_K_M.gguf", "qwen3-Q6_K.gguf"]
+MODELS = [
+    *(f"models/{name}" for name in ("llama", "qwen2", "qwen3")),
+    *(f"models/{name}.gguf" for name in ("llama-Q4_K_M", "qwen2-Q5_K_M", "qwen3-Q6_K")),
+    "families/qwen3.5",
+    "families/qwen3.5-joined-Q8_0.gguf",
+    pytest.param("families/qwen3.5-Q4_K_M.gguf", marks=pytest.mark.slow),
+    pytest.param("families/qwen3.5-mixed.gguf", marks=pytest.mark.slow),
+]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-
-
-def mean_nll(logits, ids):
-    logits = logits[:-1].astype(np.float64)
-    return np.mean(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), ids[1:]])
 
 
 def cached_steps(loaded):
@@ -27,23 +29,23 @@ def cached_steps(loaded):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_ids_and_nll_are_the_recorded_ones(shared, logits, name):
-    expected = json.loads((shared / "models/expected.json").read_text())[name]
-    loaded = load_model(shared / "models" / name, dtype=jnp.float32)
-    ids = loaded.tokenizer.encode((shared / "models/text.txt").read_bytes().decode())
+def test_ids_and_nll_are_the_recorded_ones(shared, logits, mean_nll, name):
+    path = shared / name
+    expected = json.loads(path.with_name("expected.json").read_text())[path.name]
+    loaded = load_model(path, dtype=jnp.float32)
+    ids = loaded.tokenizer.encode(path.with_name("text.txt").read_bytes().decode())
     assert ids == expected["ids"]
     assert mean_nll(logits(loaded, ids), ids) == pytest.approx(expected["nll"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "llama-Q4_K_M.gguf"])
-def test_prefill_and_decode_give_the_logits_of_a_full_pass(shared, logits, name):
-    loaded = load_model(shared / "models" / name, dtype=jnp.float32)
-    ids = np.array(json.loads((shared / "models/expected.json").read_text())[name]["ids"])
+@pytest.mark.parametrize("name", ["qwen3", "llama-Q8_0.gguf"])
+def test_prefill_and_decode_give_the_logits_of_a_full_pass(tiny_model, logits, name):
+    loaded = load_model(tiny_model(name), dtype=jnp.float32)
+    ids = np.random.default_rng(0).integers(512, size=136)
     full = logits(loaded, ids)
     prefill, decode = cached_steps(loaded)
-    lengths = np.array(
-        [3, 125], np.int32
-    )  # The long row crosses position 128; the short one's padding is real text.
+    # The long row crosses position 128, and the short one's padding is real text.
+    lengths = np.array([3, 125], np.int32)
     step, cache = prefill(
         loaded.variables,
         np.stack([ids[:128]] * 2),
@@ -92,7 +94,7 @@ def test_rope_scaling_gives_the_logits_of_transformers(
 
 
 @pytest.mark.slow
-def test_smollm2_from_the_hub_scores_and_replies_as_recorded(smollm2, shared, logits):
+def test_smollm2_from_the_hub_scores_and_replies_as_recorded(smollm2, shared, logits, mean_nll):
     expected = json.loads((shared / "models/smollm2.json").read_text())
     loaded = load_model(expected["model"], dtype=jnp.float32)
     assert loaded.source == expected["model"]
