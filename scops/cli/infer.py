@@ -4,13 +4,16 @@ import logging
 import secrets
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import scops
 from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize
 from scops.errors import UserError
+
+if TYPE_CHECKING:
+    from scops.text.conversation import Conversation
 
 logger = logging.getLogger(__name__)
 
@@ -85,31 +88,29 @@ def infer(
         session.converse()
 
 
-def _sources(prompt: str | None, chat: str | None, file: Path | None) -> dict[str, Any]:
+def _sources(
+    prompt: str | None, chat: str | None, file: Path | None
+) -> dict[str, "str | Conversation"]:
     """Each prompt under the name that an error would give it; none for an interactive chat."""
-    from scops.generation.prompt_file import read_prompts
+    from scops.data.prompts import read_prompt, read_prompts
+    from scops.text.encoding import decode
 
     if sum(given is not None for given in (prompt, chat, file)) > 1:
         raise UserError("give only one of --prompt, --chat and --prompts")
     if prompt is not None:
         return {"--prompt": prompt}
     if chat is not None:
-        return {"--chat": [{"role": "user", "content": chat}]}
+        return {"--chat": read_prompt([{"role": "user", "content": chat}])}
     if file is not None:
-        if {".csv", ".tsv"} & {
-            suffix.lower() for suffix in file.suffixes
-        }:  # Training reads tables, so users try.
+        if {".csv", ".tsv"} & set(map(str.lower, file.suffixes)):  # Training reads tables.
             logger.warning(
-                "%s is not read as a table: each whole line is a prompt, a header too. Use JSON rows.",
+                "%s is not read as a table: each whole line is a prompt, a header too. "
+                "Use JSON rows.",
                 file,
             )
-        return read_prompts(file)
+        return {row.place: row.prompt for row in read_prompts(file)}
     if sys.stdin and sys.stdin.isatty():  # It is None when closed.
         return {}
-    if not sys.stdin or not (
-        piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    ):
-        raise UserError(
-            "there is no prompt: give --prompt, --chat or --prompts, or pipe in some text"
-        )
-    return {"standard input": piped}
+    if piped := sys.stdin and decode(sys.stdin.buffer.read(), "standard input"):
+        return {"standard input": piped}
+    raise UserError("there is no prompt: give --prompt, --chat or --prompts, or pipe in some text")

@@ -12,7 +12,7 @@ from scops.cli.notices import kernel_notices_held
 from scops.cli.output import print_json
 from scops.errors import UserError
 from scops.generation import Completion, Prompt, Sampling, complete
-from scops.text.tokenizer import Message
+from scops.text.conversation import Conversation, Message
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Session:
     system: str | None
     as_json: bool
 
-    def answer(self, sources: Mapping[str, str | Sequence[Message]], batch_size: int) -> None:
+    def answer(self, sources: Mapping[str, str | Conversation], batch_size: int) -> None:
         """Every prompt is checked before the first one runs."""
         prompts = []
         for place, source in sources.items():
@@ -67,21 +67,21 @@ class Session:
         context = self.model.transformer.config.max_length
         count = len(messages)
         longest = context - min(self.max_tokens, context // 4)
-        while len(messages) > 1 and len(self._encode(messages).ids) > longest:
+        while len(messages) > 1 and len(self._encode(Conversation(messages)).ids) > longest:
             messages = messages[2:]
-        prompt = self._prompt(messages)
+        prompt = self._prompt(Conversation(messages))
         if forgotten := count - len(messages):
             logger.warning("The context is full: the oldest %d messages are forgotten.", forgotten)
         return [*messages, {"role": "assistant", "content": self._stream(prompt).text}]
 
-    def _encode(self, source: str | Sequence[Message]) -> Prompt:
-        if isinstance(source, str):
-            return Prompt.of(source, self.model.tokenizer)
-        if self.system is not None and source[0]["role"] != "system":
-            source = [{"role": "system", "content": self.system}, *source]
+    def _encode(self, source: str | Conversation) -> Prompt:
+        if self.system is not None and isinstance(source, Conversation):
+            system = {"role": "system", "content": self.system}
+            if source.messages[0]["role"] != "system":
+                source = dataclasses.replace(source, messages=[system, *source.messages])
         return Prompt.of(source, self.model.tokenizer)
 
-    def _prompt(self, source: str | Sequence[Message]) -> Prompt:
+    def _prompt(self, source: str | Conversation) -> Prompt:
         prompt = self._encode(source)
         self.model.engine.remaining_after(prompt.ids, self.max_tokens)
         return prompt

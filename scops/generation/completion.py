@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from scops.data.prompts import read_prompt
 from scops.errors import UserError
 from scops.generation.engine import Engine
 from scops.generation.row import Row
 from scops.generation.sampling import Sampling
 from scops.generation.text_stream import TextStream
-from scops.text.tokenizer import Message, Tokenizer
+from scops.text import Tokenizer
+from scops.text.conversation import Conversation
 
 
 class Prompt(NamedTuple):
@@ -18,11 +20,10 @@ class Prompt(NamedTuple):
     is_chat: bool  # A reply opens a text of its own; a continuation keeps its leading space.
 
     @classmethod
-    def of(cls, source: str | Sequence[Message], tokenizer: Tokenizer) -> "Prompt":
+    def of(cls, source: object, tokenizer: Tokenizer) -> "Prompt":
         """Text to continue, or a conversation to answer."""
-        if isinstance(source, str):
-            return cls(tokenizer.encode(source), is_chat=False)
-        return cls(tokenizer.encode_chat(source, add_generation_prompt=True), is_chat=True)
+        prompt = read_prompt(source)
+        return cls(tokenizer.encode_prompt(prompt), isinstance(prompt, Conversation))
 
 
 @dataclass
