@@ -2,19 +2,21 @@
 
 import logging
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pydantic import SkipValidation
 from rich.console import Console
 from rich.progress import track
 
 from model import Transformer
 from pallas_ops.dispatch import Kernels, device_obstacle, dtype_obstacle
 from scops import generation
+from scops.arguments import checked
 from scops.config import Config, TrainConfig, load_config
 from scops.data import open_evaluation
 from scops.errors import UserError, as_user_errors
@@ -23,8 +25,9 @@ from scops.generation import Completion, Engine, Prompt, Sampling, Score
 from scops.generation.evaluation import window_length, windows
 from scops.inspection.curves import plot
 from scops.inspection.exports import ExportReport, export_and_check
+from scops.text import Tokenizer
+from scops.text.conversation import is_message
 from scops.text.display import printable
-from scops.text.tokenizer import Message, Tokenizer
 
 if TYPE_CHECKING:
     from scops.training.loop import Snapshot
@@ -37,6 +40,9 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_TEMPERATURE = 0.7
 
+# A text, a list of messages, or a row such as {"messages": [...], "tools": [...]}.
+type Source = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -46,47 +52,66 @@ class Model:
     variables: Mapping[str, Any] = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
 
-    def generate(self, prompt: str | Sequence[Message], **options: Any) -> str:
+    def generate(self, prompt: Source, **options: Any) -> str:
         """Continue a text or answer a conversation. It takes the options of `complete`."""
         return self.complete([prompt], **options)[0].text
 
-    @as_user_errors()
+    @checked
     def complete(
         self,
-        prompts: Sequence[str | Sequence[Message]],
+        prompts: SkipValidation[Iterable[Source]],
         *,
         max_tokens: int = 512,
         stop: str | Sequence[str] = (),
-        **sampling: Any,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int = 0,
+        tools: Any = None,
+        thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
-        """As one batch. It is greedy, unless `sampling` gives a temperature."""
-        if isinstance(prompts, str) or not all(map(_is_prompt, prompts)):
-            raise UserError(
-                "generate takes a text or a list of messages, and complete takes a list of those"
-            )
-        encoded = [Prompt.of(prompt, self.tokenizer) for prompt in prompts]
-        stops = [stop] if isinstance(stop, str) else stop
+        """As one batch. The last three options are for conversations that lack their own."""
+        kwargs = template_kwargs(thinking, chat_template_kwargs)
+        encoded = [
+            Prompt.of(prompt, self.tokenizer, tools=tools, template_kwargs=kwargs)
+            for prompt in _listed(prompts)
+        ]
         return generation.complete(
             self.engine,
             self.tokenizer,
             encoded,
-            Sampling(**sampling),
+            Sampling(temperature, top_k, top_p, min_p, seed),
             max_tokens=max_tokens,
-            stops=stops,
+            stops=[stop] if isinstance(stop, str) else stop,
         )
 
-    @as_user_errors()
+    @checked
     def score(self, text: str, *, seq_len: int | None = None) -> Score:
         """The mean loss of every token after the first."""
-        batches = windows(self.tokenizer.encode(text), window_length(seq_len, self.transformer))
+        ids = self.tokenizer.encode_prompt(text)
+        batches = windows(ids, window_length(seq_len, self.transformer))
         return generation.evaluate(self.transformer, self.variables, batches)
 
-    @as_user_errors()
-    def score_file(self, path: str | Path, *, seq_len: int | None = None) -> Score:
-        """As `scops eval` does: of a text, or of the replies in conversations."""
+    @checked
+    def score_file(
+        self,
+        path: str | Path,
+        *,
+        seq_len: int | None = None,
+        tools: Any = None,
+        thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Score:
+        """The mean loss of a text, or of the replies in conversations."""
+        kwargs = template_kwargs(thinking, chat_template_kwargs)
+        seq_len = window_length(seq_len, self.transformer)
         data = open_evaluation(
-            str(path), self.tokenizer, seq_len=window_length(seq_len, self.transformer)
+            str(path), self.tokenizer, seq_len=seq_len, tools=tools, template_kwargs=kwargs
         )
+        if (tools or kwargs) and not data.chat:
+            raise UserError(f"tools and thinking need conversations, and {path} holds plain text")
         console = Console(stderr=True)
         batches = track(
             data.batches(1),
@@ -103,7 +128,7 @@ class Model:
         return Engine(self.transformer, self.variables, self.tokenizer.vocab_size)
 
 
-@as_user_errors()
+@checked
 def load(
     source: str | Path,
     *,
@@ -126,6 +151,7 @@ def load_weights(
     source: str | Path, dtype: str, adapter: str | Path | None, quantize: str | None, kernels: str
 ) -> tuple[LoadedModel, Transformer]:
     """As `load`, for what needs no tokenizer."""
+    _refuse_empty(source=source, adapter=adapter, quantize=quantize)
     resolved = compute_dtype(dtype, kernels)
     loaded = load_model(source, dtype=resolved, adapter=adapter, quantize=quantize)
     return loaded, loaded.transformer(resolved, kernels)
@@ -140,7 +166,7 @@ def compute_dtype(dtype: str, kernels: str) -> np.dtype:
     return resolved
 
 
-@as_user_errors()
+@checked
 def export_model(
     source: str | Path,
     out: str | Path,
@@ -157,6 +183,7 @@ def export_model(
     The result is read back and compared with its source, in `dtype`. Without `quantize`, that is
     also the type of the written weights.
     """
+    _refuse_empty(source=source, out=out, adapter=adapter, quantize=quantize)
     return export_and_check(
         source,
         Path(out).expanduser(),
@@ -183,6 +210,8 @@ def train(
     `loss(transformer, variables, batch)` gives the sum, not the mean, over the batch's targets.
     `on_validation(step, model)` must not keep the model: the next step overwrites its variables.
     """
+    if not isinstance(config, Config):
+        raise UserError(f"train takes a Config, such as load_config gives, not {config!r}")
     from scops import training  # It brings optax and orbax, which generation can do without.
 
     def observe(now: "Snapshot") -> None:
@@ -214,8 +243,32 @@ def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
             )
 
 
-def _is_prompt(prompt: object) -> bool:
-    is_chat = isinstance(prompt, Sequence) and all(
-        isinstance(message, Mapping) for message in prompt
+def template_kwargs(
+    thinking: bool | None, others: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    return {**(others or {})} | ({} if thinking is None else {"enable_thinking": thinking})
+
+
+def _refuse_empty(**arguments: object) -> None:
+    """An unset variable must not pass for an argument left out: the result would look right."""
+    for name, value in arguments.items():
+        if value == "":
+            raise UserError(f"{name} is empty: give it a value")
+
+
+def _listed(prompts: object) -> list[Any]:
+    """One prompt must not pass for a batch, nor a batch for one."""
+    if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping):
+        listed = list(prompts)
+        if all(map(_is_prompt, listed)):
+            return listed
+    raise UserError(
+        "generate takes a text, a list of messages or a row, and complete takes a list of those"
     )
-    return isinstance(prompt, str) or is_chat
+
+
+def _is_prompt(prompt: object) -> bool:
+    if isinstance(prompt, Mapping):
+        return not is_message(prompt)
+    is_chat = isinstance(prompt, Sequence) and all(isinstance(one, Mapping) for one in prompt)
+    return is_chat or isinstance(prompt, str)

@@ -5,7 +5,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 import scops
-from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize
+from scops.cli.options import (
+    Adapter,
+    Dtype,
+    Json,
+    Kernels,
+    Model,
+    Quantize,
+    Thinking,
+    Tools,
+    read_tools_file,
+)
 from scops.cli.output import print_json
 
 
@@ -21,6 +31,8 @@ def evaluate(
             min=1, metavar="N", help="Tokens in a window: 2048, or the model's context if less."
         ),
     ] = None,
+    tools: Tools = None,
+    thinking: Thinking = None,
     dtype: Dtype = "auto",
     adapter: Adapter = None,
     quantize: Quantize = None,
@@ -29,8 +41,9 @@ def evaluate(
 ) -> None:
     """Measure perplexity on a text, or on the replies in conversations."""
     scops.configure_jax()
+    offered = read_tools_file(tools)
     loaded = scops.load(model, dtype=dtype, adapter=adapter, quantize=quantize, kernels=kernels)
-    score = loaded.score_file(file, seq_len=seq_len)
+    score = loaded.score_file(file, seq_len=seq_len, tools=offered, thinking=thinking)
     if as_json:
         print_json(score._asdict() | {"perplexity": score.perplexity})
     else:

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import scops
-from scops.cli.options import Adapter, Dtype, Json, Kernels, Model, Quantize
+from scops.cli.options import (
+    Adapter,
+    Dtype,
+    Json,
+    Kernels,
+    Model,
+    Quantize,
+    Thinking,
+    Tools,
+    read_tools_file,
+)
 from scops.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,6 +44,8 @@ def infer(
             help="Many prompts: one on each line, or JSON rows with prompt or messages.",
         ),
     ] = None,
+    tools: Tools = None,
+    thinking: Thinking = None,
     max_tokens: Annotated[
         int, Option(min=1, metavar="N", help="The most tokens to generate.")
     ] = 512,
@@ -75,13 +87,16 @@ def infer(
         temperature, top_k, top_p, min_p, secrets.randbits(31) if seed is None else seed
     )
     sources = _sources(prompt, chat, prompts)
-    if system is not None and any(isinstance(source, str) for source in sources.values()):
-        raise UserError(
-            "--system needs a conversation: use --chat, or give each row of --prompts messages"
-        )
+    offered = read_tools_file(tools)
+    has_text = any(isinstance(source, str) for source in sources.values())
+    for flag, value in {"--system": system, "--tools": tools, "--thinking": thinking}.items():
+        if has_text and value is not None:
+            raise UserError(
+                f"{flag} needs a conversation: use --chat, or give each row of --prompts messages"
+            )
 
     loaded = scops.load(model, dtype=dtype, adapter=adapter, quantize=quantize, kernels=kernels)
-    session = Session(loaded, sampling, max_tokens, stop or (), system, as_json)
+    session = Session(loaded, sampling, max_tokens, stop or (), system, offered, thinking, as_json)
     if sources:
         session.answer(sources, batch_size)
     else:

@@ -1,6 +1,7 @@
 """What every command that takes a MODEL shares."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, CallbackParam, Option
 
@@ -18,7 +19,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A run folder, a Hugging Face folder, a hub id, a GGUF file or HUB-ID:FILE.gguf.",
+        help="A run or RUN/checkpoints/STEP, a Hugging Face folder, a GGUF file, or a hub id, "
+        "also as HUB-ID@REVISION, HUB-ID:FOLDER, HUB-ID:FILE.gguf or HUB-ID:Q4_K_M.",
     ),
 ]
 Dtype = Annotated[str, Option(metavar="NAME", help="auto, float32, bfloat16 or float16.")]
@@ -27,7 +29,7 @@ Adapter = Annotated[
     Option(
         metavar="PATH",
         callback=not_empty,
-        help="A LoRA adapter: a run, a PEFT folder, a hub id or a GGUF file.",
+        help="A LoRA adapter: a run or its checkpoint, a PEFT folder, a hub id or a GGUF file.",
     ),
 ]
 Quantize = Annotated[
@@ -39,4 +41,31 @@ Quantize = Annotated[
     ),
 ]
 Kernels = Annotated[str, Option(metavar="NAME", help="auto, pallas, triton or xla.")]
+Tools = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="A JSON list of tools, for conversations that have none."),
+]
+Thinking = Annotated[
+    bool | None,
+    Option(
+        "--thinking/--no-thinking",
+        help="Ask the chat template for thinking, or for none. A run is asked as it was trained.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def read_tools_file(path: Path | None) -> list[dict[str, Any]] | None:
+    if path is None:
+        return None
+    from scops.text.json_file import read_text
+    from scops.text.tools import read_tools
+
+    text = read_text(path.expanduser())
+    try:
+        tools = read_tools(text)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    if not tools:
+        raise UserError(f"{path} holds no tools")
+    return tools

@@ -7,12 +7,13 @@ import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from scops.api import Model
+from scops.api import Model, template_kwargs
 from scops.cli.notices import kernel_notices_held
 from scops.cli.output import print_json
 from scops.errors import UserError
 from scops.generation import Completion, Prompt, Sampling, complete
 from scops.text.conversation import Conversation, Message
+from scops.text.tools import Tool
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ class Session:
     max_tokens: int
     stops: Sequence[str]
     system: str | None
+    tools: list[Tool] | None
+    thinking: bool | None
     as_json: bool
 
     def answer(self, sources: Mapping[str, str | Conversation], batch_size: int) -> None:
@@ -37,7 +40,8 @@ class Session:
         if len(prompts) == 1:
             self._stream(prompts[0])
             return
-        for batch in itertools.batched(prompts, batch_size):
+        size = min(batch_size, len(prompts))  # `batched` allocates the whole size at once.
+        for batch in itertools.batched(prompts, size):
             for prompt, completion in zip(batch, self._complete(batch), strict=True):
                 if self.as_json:
                     print_json(dataclasses.asdict(completion))
@@ -79,7 +83,8 @@ class Session:
             system = {"role": "system", "content": self.system}
             if source.messages[0]["role"] != "system":
                 source = dataclasses.replace(source, messages=[system, *source.messages])
-        return Prompt.of(source, self.model.tokenizer)
+        kwargs = template_kwargs(self.thinking)
+        return Prompt.of(source, self.model.tokenizer, tools=self.tools, template_kwargs=kwargs)
 
     def _prompt(self, source: str | Conversation) -> Prompt:
         prompt = self._encode(source)

@@ -1,29 +1,63 @@
 """Generation on text: prompts and conversations in, completions out."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from scops.data.prompts import read_prompt
 from scops.errors import UserError
 from scops.generation.engine import Engine
+from scops.generation.replies import parse_reply
 from scops.generation.row import Row
 from scops.generation.sampling import Sampling
 from scops.generation.text_stream import TextStream
 from scops.text import Tokenizer
-from scops.text.conversation import Conversation
+from scops.text.chat_format import START_OF_THOUGHT
+from scops.text.conversation import Message, read_conversation
+from scops.text.tools import Tool
 
 
-class Prompt(NamedTuple):
+class _Tokens(NamedTuple):
     ids: list[int]
     is_chat: bool  # A reply opens a text of its own; a continuation keeps its leading space.
 
+
+class Prompt(_Tokens):
+    """It unpacks as those two fields. The rest is what reading a reply takes."""
+
+    tools: list[Tool] | None = None
+    reply_start: str = ""  # as much of the reply as the prompt holds: a prefill, or "<think>"
+
     @classmethod
-    def of(cls, source: object, tokenizer: Tokenizer) -> "Prompt":
-        """Text to continue, or a conversation to answer."""
-        prompt = read_prompt(source)
-        return cls(tokenizer.encode_prompt(prompt), isinstance(prompt, Conversation))
+    def of(
+        cls,
+        source: object,
+        tokenizer: Tokenizer,
+        *,
+        tools: object = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Prompt":
+        """Text to continue, or a conversation to answer. Its own tools and kwargs come first."""
+        read = read_prompt(source)
+        if isinstance(read, str):
+            if tools or template_kwargs:
+                raise UserError("tools and thinking need a conversation, not a text to continue")
+            return cls(tokenizer.encode_prompt(read), is_chat=False)
+        conversation = read_conversation(read, tools=tools, template_kwargs=template_kwargs)
+        prompt = cls(tokenizer.encode_prompt(conversation), is_chat=True)
+        prompt.tools = conversation.tools
+        prompt.reply_start = _reply_start(conversation.messages[-1], tokenizer.decode(prompt.ids))
+        return prompt
+
+
+def _reply_start(last: Message, prompt_text: str) -> str:
+    prefill = last if last["role"] == "assistant" else {}
+    if prefill.get("content"):
+        return prefill["content"]
+    if prefill.get("reasoning_content") or prompt_text.rstrip().endswith(START_OF_THOUGHT):
+        return START_OF_THOUGHT + prefill.get("reasoning_content", "")
+    return ""
 
 
 @dataclass
@@ -39,6 +73,10 @@ class Completion:
     first_token_seconds: float = 0.0
     seconds: float = 0.0
     tokens_per_second: float | None = None  # of steady decoding, if the row was long enough
+    # A reply as the fields of a message. A continued text has only `content`, which is `text`.
+    content: str = ""
+    reasoning_content: str | None = None
+    tool_calls: list[Tool] = field(default_factory=list)
 
 
 def complete(
@@ -54,7 +92,10 @@ def complete(
     """Generate for the prompts as one batch. `on_text` gets each piece as soon as it is certain."""
     if "" in stops:
         raise UserError("a stop string cannot be empty")
-    texts = [TextStream(tokenizer, stops, mid_text=not prompt.is_chat) for prompt in prompts]
+    texts = [
+        TextStream(tokenizer, stops, mid_text=bool(prompt.reply_start) or not prompt.is_chat)
+        for prompt in prompts
+    ]
     rows = [
         Row(prompt.ids, engine.remaining_after(prompt.ids, max_tokens), tokenizer.stop_ids, text)
         for prompt, text in zip(prompts, texts, strict=True)
@@ -69,8 +110,12 @@ def complete(
                 arrived.append(_Arrival(len(completion.ids), seconds))
                 on_text(text.settled[len(completion.text) :])
                 completion.text = text.settled
-    for completion, row, arrived in zip(completions, rows, arrivals, strict=True):
+    for completion, prompt, row, arrived in zip(completions, prompts, rows, arrivals, strict=True):
         completion.finish_reason = row.finish_reason or "length"
+        completion.content = completion.text
+        if prompt.is_chat:
+            reply = parse_reply(prompt.reply_start + completion.text, prompt.tools)
+            completion.content, completion.reasoning_content, completion.tool_calls = reply
         _record_timings(completion, arrived)
     return completions
 

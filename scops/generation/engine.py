@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from model import KVCache, Transformer
+from model import KVCache, ModelConfig, Transformer
 from pallas_ops.weights import map_packed, packed_weights
 from scops.errors import UserError
 from scops.generation.row import Row
@@ -109,6 +109,7 @@ class Engine:
         calls = math.ceil((count - 1) / steps)
         padded, lengths = _padded(prompts)
         capacity = bucket(int(lengths.max()) + calls * steps, SMALLEST_CACHE)
+        require_cache_fits(self.model.config, self.model.dtype, len(padded), capacity)
         sampler = Sampler.of(sampling, len(padded))
 
         logits, cache = _prefill(self.model, capacity, self.ready, padded, lengths)
@@ -134,6 +135,19 @@ def require_in_vocabulary(ids: ArrayLike, model: Transformer) -> None:
                 f"the token id {token} is outside the model's vocabulary "
                 f"of {model.config.vocab_size}"
             )
+
+
+@lru_cache
+def require_cache_fits(config: ModelConfig, dtype: Any, rows: int, capacity: int) -> None:
+    """A CPU would go on allocating until the system ended the process."""
+    one_row = jax.eval_shape(lambda: KVCache.empty(config, 1, capacity, dtype))
+    need = rows * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one_row))
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+    if need > limit:
+        raise UserError(
+            f"a KV cache for {rows:,} rows of {capacity:,} tokens needs {need / 2**30:,.1f} GiB, "
+            f"and the device has {limit / 2**30:,.1f}: use a smaller batch, or fewer tokens"
+        )
 
 
 def steps_per_call() -> int:

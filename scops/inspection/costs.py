@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scops.inspection.hlo import Instruction, Program, Shape
 
-_IN_LAYER = re.compile(r"\b(layers_\d+)\b(?:.*?\b(self_attn|mlp|\w+_layernorm)\b)?")
+_IN_LAYER = re.compile(r"\b(layers_\d+)\b(?:.*?\b(self_attn|linear_attn|mlp|\w+_layernorm)\b)?")
 # Outside the layers, an instruction's place is the first of these that its scope matches.
 _PLACES = {
     "optimizer": r"/optimizer/",
@@ -19,7 +19,7 @@ _PLACES = {
     "final norm": r"/norm/",
     "head": r"Transformer\._logits|^[^/]*(lm_head|embed_tokens)",
     "rotation": r"Transformer\.(hidden|decode)",
-    "head and loss": r"Transformer\.loss",
+    "head and loss": r"Transformer\.(loss|log_probs)",
 }
 # A fusion is named after the first of these that it holds.
 _KINDS = {

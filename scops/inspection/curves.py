@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from scops.errors import UserError
+from scops.errors import UserError, as_user_errors
 from scops.store.record import METRICS, read_metrics
 
 PANELS = {
@@ -22,6 +22,7 @@ STYLES = ("-", "--", ":", "-.")  # for when the ten colours run out
 type Line = dict[str, Any]
 
 
+@as_user_errors()
 def plot(
     runs: Sequence[str | Path], out: str | Path = "curves.png", *, by_tokens: bool = False
 ) -> Path:
@@ -29,7 +30,7 @@ def plot(
     out = Path(out).expanduser()
     if out.suffix.lower() not in FORMATS:
         raise UserError(f"{out} must end in one of {', '.join(FORMATS)}")
-    if isinstance(runs, str) or not runs:
+    if isinstance(runs, str | Path) or not runs:
         raise UserError("give a list of one or more runs to plot")
     folders = list(dict.fromkeys(Path(run).expanduser().absolute() for run in runs))
     shared = os.path.commonpath([folder.parent for folder in folders])

@@ -12,7 +12,13 @@ from scops.config import Config
 from scops.data import Batch
 from scops.errors import UserError
 from scops.generation import Engine, Sampling
-from scops.generation.engine import SMALLEST_CACHE, bucket, decode_steps, steps_per_call
+from scops.generation.engine import (
+    SMALLEST_CACHE,
+    bucket,
+    decode_steps,
+    require_cache_fits,
+    steps_per_call,
+)
 from scops.generation.sampling import Sampler
 from scops.inspection.costs import Occupancy
 from scops.training.job import prepare
@@ -69,9 +75,9 @@ def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) 
     longest = model.config.max_length - steps
     if context > longest:
         raise UserError(f"--context can be {longest} at most for this model, not {context}")
-    cache = KVCache.empty(
-        model.config, padded, bucket(context + steps, SMALLEST_CACHE), model.dtype
-    )
+    capacity = bucket(context + steps, SMALLEST_CACHE)
+    require_cache_fits(model.config, model.dtype, padded, capacity)
+    cache = KVCache.empty(model.config, padded, capacity, model.dtype)
     last = jnp.zeros(padded, jnp.int32)
     sampler = Sampler.of(sampling, padded)
     compiled = decode_steps.lower(
@@ -90,7 +96,7 @@ def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) 
         "cache": device_bytes(cache),
         "activations": scratch_bytes(compiled),
     }
-    filled = (context + (steps + 1) / 2) / cache.capacity
+    filled = (context + (steps + 1) / 2) / capacity
     return Workload(
         title, compiled, call, steps, rows, model.dtype, memory, Occupancy(cache=filled)
     )

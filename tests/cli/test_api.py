@@ -1,8 +1,9 @@
 """The Python interface, against transformers and against the commands."""
 
+import numpy as np
 import pytest
 
-from scops import UserError, load
+from scops import UserError, export_model, load, plot, train
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +46,59 @@ def test_one_prompt_is_not_taken_for_a_batch_nor_a_batch_for_one(model):
             mistake()
     with pytest.raises(UserError, match="nothing to score"):
         model.score("")
+
+
+def test_a_generator_and_numbers_of_other_types_are_taken_for_what_they_mean(model):
+    [expected] = model.complete(["The owl"], max_tokens=3)
+    [found] = model.complete(iter(["The owl"]), max_tokens=3.0, top_k=np.int64(0), stop=("?!",))
+    assert found.ids == expected.ids and len(found.ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model, _: model.generate("a", max_tokens=2.5), "max_tokens=2.5"),
+        (lambda model, _: model.generate("a", temprature=1), "temprature"),
+        (lambda model, _: model.generate("a", stop=[7]), "stop"),
+        (lambda model, _: model.generate("a", thinking=False), "need a conversation"),
+        (lambda model, _: model.generate([{"role": "user", "content": None}]), "no content"),
+        (lambda model, _: model.generate([]), "no message"),
+        (lambda model, _: model.generate(None), "takes a text"),
+        (lambda model, _: model.complete([{"role": "user", "content": "a"}]), "takes a list"),
+        (lambda model, _: model.score(["a"]), "text="),
+        (lambda model, _: model.score_file("absent.txt"), "absent.txt"),
+        (lambda _, path: load(path, adapter=""), "adapter is empty"),
+        (lambda _, path: load(path, kernels="palas"), "kernels must be"),
+        (lambda _, path: load(path, kernels="pallas", dtype="float32"), "pallas needs"),
+        (lambda _, path: load(None), "source=None"),
+        (lambda _, path: export_model(path, "a.gguf", quantize=""), "quantize is empty"),
+        (lambda _, path: train("tiny"), "load_config"),
+        (lambda _, path: plot(path), "list"),
+    ],
+)
+def test_a_mistake_raises_user_error(model, llama, mistake, message):
+    with pytest.raises(UserError, match=message):
+        mistake(model, llama)
+
+
+def test_any_spelling_of_a_conversation_gives_transformers_prompt(model, llama, transformers):
+    oracle = transformers.AutoTokenizer.from_pretrained(llama)
+    plain = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    begun = [*plain, {"role": "assistant", "content": "Because"}]
+    asked = oracle.apply_chat_template(plain, add_generation_prompt=True, tokenize=False)
+    continued = oracle.apply_chat_template(begun, continue_final_message=True, tokenize=False)
+    parts = {"role": "user", "content": [{"type": "text", "text": "Why?"}]}
+    for prompt, text in [
+        ([{"role": "developer", "content": "Be brief."}, parts], asked),
+        ([{"from": "system", "value": "Be brief."}, {"from": "human", "value": "Why?"}], asked),
+        ({"system": "Be brief.", "question": "Why?"}, asked),
+        (begun, continued),
+        (oracle.bos_token + asked, asked),
+    ]:
+        assert model.complete([prompt], max_tokens=1)[0].prompt_ids == oracle.encode(text)
+
+
+def test_an_export_is_checked_against_its_source(llama, tmp_path):
+    report = export_model(llama, tmp_path / "out.gguf", quantize="f16", dtype="float32")
+    assert (report.type, report.bytes) == ("f16", (tmp_path / "out.gguf").stat().st_size)
+    assert report.kl < 1e-5 and report.top1_agreement > 0.99

@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import tracemalloc
 
 import pytest
 
@@ -115,6 +117,21 @@ def test_a_table_of_prompts_gets_a_warning(scops, llama, tmp_path, name, warns):
     (path := tmp_path / name).write_text("prompt,response\nWho hoots?,The owl.\n")
     outcome = scops("infer", llama, "--prompts", path, "--max-tokens", 1, "--json")
     assert (len(outcome.rows), "not read as a table" in outcome.err) == (2, warns)
+
+
+def test_prompts_come_from_a_pipe_and_a_huge_batch_size_costs_nothing(scops, llama):
+    reader, writer = os.pipe()
+    with os.fdopen(writer, "w") as pipe:
+        pipe.write("One\nTwo\n")
+    options = "--batch-size", 999_999_999, "--max-tokens", 1, "--json"
+    tracemalloc.start()
+    with os.fdopen(reader):
+        rows = scops("infer", llama, "--prompts", f"/dev/fd/{reader}", *options).rows
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    encode = load_tokenizer(llama).encode
+    assert [row["prompt_ids"] for row in rows] == [encode("One"), encode("Two")]
+    assert peak < 2**31  # A tuple of that many places takes 8 GB.
 
 
 @pytest.mark.slow

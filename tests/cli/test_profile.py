@@ -61,6 +61,15 @@ def test_a_decode_step_reads_each_weight_once(profile, llama):
 
 
 @pytest.mark.slow
+def test_a_hybrids_delta_rule_has_its_own_rows(profile, tiny_model):
+    [result] = profile(tiny_model("qwen3.5"), "--dtype", "float32", "--json").rows
+    mixer = load_model(tiny_model("qwen3.5")).params["layers_0"]["linear_attn"]
+    weights = sum(mixer[name]["weight"].size for name in mixer if "proj" in name)
+    ops = [row for row in result["ops"] if row["name"].startswith("linear_attn: ")]
+    assert total(ops, "flops") == pytest.approx(2 * weights, rel=0.25)  # and the state's products
+
+
+@pytest.mark.slow
 def test_the_text_has_both_tables(profile, llama):
     outcome = profile(llama, "--temperature", 1, "--batch-size", 3)
     assert all(
@@ -83,6 +92,7 @@ def test_mistakes_are_named(profile, llama):
         ("missing.yaml",): "neither a config file nor a recipe",
         (llama, "train.steps=1"): "cannot take train.steps=1",
         (llama, "--context", 10**7): "at most",
+        (llama, "--batch-size", 999_999_999): "use a smaller batch",
     }
     for args, message in mistakes.items():
         outcome = profile(*args)

@@ -45,6 +45,20 @@ def test_the_states_and_predictions_are_those_of_transformers(
     )
 
 
+@pytest.mark.slow
+def test_a_hybrids_states_are_those_of_transformers(
+    scops, tiny_model, transformers, torch, tmp_path
+):
+    folder = tiny_model("qwen3.5")
+    [result] = scops("trace", folder, *OPTIONS, "--save", tmp_path / "states.npz", "--json").rows
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([result["prompt_ids"]]), output_hidden_states=True)
+    saved = np.load(tmp_path / "states.npz")
+    for name, state in zip(["embedding", "layers_0", "norm"], expected.hidden_states, strict=True):
+        np.testing.assert_allclose(saved[name], state[0], atol=1e-4)
+
+
 def test_a_comparison_finds_the_layer_where_two_models_part(scops, llama, tmp_path):
     [result] = scops(
         "trace", altered(llama, tmp_path / "other", 5), "--against", llama, *OPTIONS, "--json"

@@ -1,5 +1,7 @@
 """The text layer, over an engine that replays given ids."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tokenizers
@@ -149,3 +151,39 @@ def test_a_batch_ends_when_every_row_has_stopped_in_its_own_way():
 def test_an_empty_stop_string_is_refused():
     with pytest.raises(UserError, match="cannot be empty"):
         run(BYTES, [1], stops=[""])
+
+
+THINKER = dataclasses.replace(
+    BYTES,
+    chat_template="{% for m in messages %}{{ m.content }}|{% endfor %}"
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% if add_generation_prompt %}<think>\n{% endif %}",
+)
+QUESTION = {"role": "user", "content": "Why <think>?"}
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("prefill", "thinking", "text", "expected"),
+    [
+        ([], None, "Hm.\n</think>\n\nSo.", ("So.", "Hm.", [])),
+        ([], None, "Hm", ("", "Hm", [])),
+        ([], False, "So.", ("So.", None, [])),
+        ([], False, '{"name": "f", "parameters": {"a": 1}}', ("", None, [CALL])),
+        ([{"reasoning_content": "H"}], None, "m.</think>So.", ("So.", "Hm.", [])),
+        ([{"content": '{"name": "f", '}], None, '"parameters": {"a": 1}}', ("", None, [CALL])),
+    ],
+)
+def test_a_reply_is_parsed_from_where_the_prompt_began_it(prefill, thinking, text, expected):
+    messages = [QUESTION, *({"role": "assistant"} | fields for fields in prefill)]
+    kwargs = {} if thinking is None else {"enable_thinking": thinking}
+    prompt = Prompt.of(messages, THINKER, tools=[{"name": "f"}], template_kwargs=kwargs)
+    ids = THINKER.encode(text)
+    [reply] = complete(Replay(ids), THINKER, [prompt], Sampling(), max_tokens=len(ids))
+    assert reply.text == text
+    assert (reply.content, reply.reasoning_content, reply.tool_calls) == expected
+
+
+def test_a_continued_text_is_not_parsed():
+    completion = run(BYTES, BYTES.encode("<think>a</think>b"), is_chat=False)
+    assert (completion.content, completion.reasoning_content) == ("<think>a</think>b", None)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from scops.errors import UserError
 from scops.data.prompts import read_prompts
+from scops.errors import UserError
 
 QUESTION = {"role": "user", "content": "Why?"}
 

@@ -1,4 +1,4 @@
-"""The GPU's side of the profiler, on a program and a trace that are written here in the forms that XLA gives them."""
+"""The GPU's side of the profiler, on a program and a trace written here in XLA's forms."""
 
 from types import SimpleNamespace
 
@@ -48,7 +48,7 @@ ENTRY %main () -> f32[] {{
   %write = f32[1000,64]{{1,0}} fusion(%table, %loop_gather_fusion.3, %zero), calls=%store, {
     scope("layers_0/self_attn/x")
 }
-  %custom-call.7 = (f32[8,1000]{{1,0}}, s8[4194304]{{0}}) custom-call(%loop_gather_fusion.3, %table), {
+  %custom-call.7 = (f32[8,1000]{{1,0}}, s8[4096]{{0}}) custom-call(%loop_gather_fusion.3, %table), {
     scope("transpose(jvp(Transformer.loss))/layers_10/mlp/dot_general")
 }, {CUBLAS}
   %flash = bf16[2,128,4,64]{{3,2,1,0}} custom-call(%q, /*index=1*/%q, %q), {MOSAIC}, {
