@@ -108,6 +108,21 @@ def spread(
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, axes), layout)
 
 
+def not_hoisted(index: jax.Array) -> jax.Array:
+    """Keep the compiler from moving every address made from `index` out of a loop, to spill it."""
+    return lax.optimization_barrier(index)
+
+
+def product(left: Ref, right: Ref) -> jax.Array:
+    """`left @ right` in float32, on the tensor cores. It waits for the result."""
+
+    def multiply(acc: Ref) -> jax.Array:
+        plgpu.wgmma(acc, left, right)
+        return acc[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1])))
+
+
 def set_accumulator(accumulator: Ref, value: jax.Array) -> None:
     if is_interpreted():  # The interpreter lacks this op, and keeps accumulators in plain memory.
         jax.ref.set(accumulator, ..., value)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_ops.attention import pallas, reference
 from pallas_ops.attention.tuning import BY_HEAD_SIZE
-from pallas_ops.dispatch import choose, dtype_obstacle
+from pallas_ops.dispatch import choose, device_obstacle, dtype_obstacle
 from pallas_ops.precision import floats
 
 
@@ -38,14 +38,12 @@ def flash_attention(
     scale = dim**-0.5 if scale is None else float(scale)
     obstacles = {"pallas": dtype_obstacle(q.dtype) or head_size_obstacle(dim)}
     obstacles["cudnn"] = obstacles["pallas"] or _cudnn_obstacle(q, k, segment_ids)
-    if window:
-        obstacles["pallas"] = "takes no window"
     if implementation == "portable":
         implementation = "auto"
         del obstacles["pallas"]
-    match choose("windowed attention" if window else "attention", implementation, obstacles):
+    match choose("attention", implementation, obstacles):
         case "pallas":
-            return pallas.attention(q, k, v, segment_ids, causal=causal, scale=scale)
+            return pallas.attention(q, k, v, segment_ids, causal=causal, scale=scale, window=window)
         case "cudnn":
             reach = (window - 1, 0) if window else None
             return jax.nn.dot_product_attention(
@@ -72,6 +70,8 @@ def _effective_window(window: int | None, keys: int) -> int | None:
 def _cudnn_obstacle(q: jax.Array, k: jax.Array, segment_ids: jax.Array | None) -> str | None:
     if segment_ids is not None:
         return "takes no segment ids"
+    if q.shape[-1] > 128 and device_obstacle("pallas"):
+        return "takes heads above 128 only on Hopper"
     return "has no gradient at odd lengths" if q.shape[1] % 2 or k.shape[1] % 2 else None
 
 

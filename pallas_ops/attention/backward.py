@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.attention.mask import Mask, segment_spans, span_of
+from pallas_ops.attention.mask import Mask, segment_spans
 from pallas_ops.attention.schedule import (
     BLOCK,
     CONSUMERS,
@@ -29,10 +29,19 @@ from pallas_ops.attention.schedule import (
     Tiles,
     head_rows,
     specialized,
+    with_accumulators,
 )
 from pallas_ops.attention.softmax import LOG2_E, along_columns
 from pallas_ops.attention.tuning import Tuning
-from pallas_ops.mosaic import Index, Ref, Ring, multiprocessors, store_through, swizzled
+from pallas_ops.mosaic import (
+    Index,
+    Ref,
+    Ring,
+    multiprocessors,
+    not_hoisted,
+    store_through,
+    swizzled,
+)
 
 
 class Operands(NamedTuple):
@@ -56,6 +65,15 @@ class Sweep(NamedTuple):
     width: int  # the queries of a step
     group: int
 
+    @classmethod
+    def of(
+        cls, tile: Tile, done: Progress, inputs: Operands, mask: Mask, spans: Ref, keys: int,
+        width: int,
+    ) -> "Sweep":  # fmt: skip
+        group = inputs.q.shape[2] // inputs.k.shape[2]
+        first, count = mask.query_blocks(spans, tile, keys, inputs.q.shape[1], width)
+        return cls(tile, done, first * width, count * group, width, group)
+
     def head(self, step: Index) -> jax.Array:
         return self.tile.head * self.group + lax.rem(step, self.group)
 
@@ -64,6 +82,37 @@ class Sweep(NamedTuple):
 
     def turn(self, step: Index) -> jax.Array:
         return self.done.turns + step
+
+    def key_copies(self, inputs: Operands, smem: Operands) -> list[tuple[Ref, Ref]]:
+        """The sources and buffers of the tile's k and v."""
+        keys = smem.k.shape[1]
+        rows = (self.tile.batch, self.tile.head, self.tile.block * keys, keys)
+        return [(head_rows(inputs.k, *rows), smem.k), (head_rows(inputs.v, *rows), smem.v)]
+
+    def query_copies(self, step: Index, inputs: Operands, smem: Operands) -> list[tuple[Ref, Ref]]:
+        """The sources and buffers of a step's q, d_out, logsumexp and delta."""
+        rows = (self.tile.batch, self.head(step), self.query(step), self.width)
+        entries = (self.tile.batch, self.head(step), pl.ds(self.query(step), self.width))
+        return [
+            (head_rows(inputs.q, *rows), smem.q),
+            (head_rows(inputs.d_out, *rows), smem.d_out),
+            (inputs.logsumexp.at[entries], smem.logsumexp),
+            (inputs.delta.at[entries], smem.delta),
+        ]
+
+
+def plan_sweeps(
+    mask: Mask, tiles: Tiles, keys: int, width: int
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """With segments, the span of queries of each tile of so many keys, and who takes each tile.
+
+    A worker has too few tiles here for long and short documents to even out by chance.
+    """
+    if not mask.segments:
+        return None, None
+    spans = segment_spans(mask.segments.kv, keys, mask.segments.q, width)
+    first = jnp.arange(tiles.blocks) * (keys // width) if mask.causal else spans[..., 0]
+    return spans, tiles.deal(spans[..., 1] - first)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "tuning", "repeatable"))
@@ -76,12 +125,6 @@ def backward(
     width, stages = tuning.backward_queries, tuning.backward_stages
     workers = batch * kv_heads if repeatable else multiprocessors()
     tiles = Tiles(batch, kv_heads, keys // BLOCK, workers)
-    spans = dealt = None
-    if mask.segments:  # A worker has too few tiles for documents to even out by chance.
-        spans = segment_spans(mask.segments.kv, BLOCK, mask.segments.q, width)
-        first = jnp.arange(tiles.blocks) * (BLOCK // width) if mask.causal else spans[..., 0]
-        dealt = tiles.deal(spans[..., 1] - first)
-
     # Tied to this call's data, or XLA would zero every layer's dq at once, and hold them all.
     zero, _ = lax.optimization_barrier((jnp.float32(0), inputs.d_out))
     dq = jax.new_ref(jnp.full(inputs.q.shape, zero))
@@ -102,7 +145,7 @@ def backward(
             "key_ring": Ring.allocate(1, copies=2, readers=CONSUMERS),
             "ds_shared": plgpu.Barrier(num_arrivals=CONSUMERS),
         },
-    )(inputs, mask, spans, dealt, dq)
+    )(inputs, mask, *plan_sweeps(mask, tiles, BLOCK, width), dq)
     return (jax.freeze(dq) * scale).astype(dtype), dk, dv
 
 
@@ -126,11 +169,7 @@ class BackwardWorker(NamedTuple):
     ds_shared: Ref  # Both consumers have written this step's ds, and read the last one's.
 
     def sweep(self, tile: Tile, done: Progress) -> Sweep:
-        width = self.smem.q.shape[1]
-        group = self.dq.shape[2] // self.dk.shape[2]
-        first, end = span_of(self.spans, tile, self.dq.shape[1] // width)
-        first = tile.block * (BLOCK // width) if self.mask.causal else jnp.int32(first)
-        return Sweep(tile, done, first * width, (end - first) * group, width, group)
+        return Sweep.of(tile, done, self.inputs, self.mask, self.spans, BLOCK, self.smem.q.shape[1])
 
     def produce(self) -> None:
         done = self.tiles.loop(self.fetch_tile, self.dealt)
@@ -139,36 +178,21 @@ class BackwardWorker(NamedTuple):
 
     def fetch_tile(self, tile: Tile, done: Progress) -> Progress:
         sweep = self.sweep(tile, done)
-        self.fetch_queries(sweep, 0)  # Their slot is free sooner than the keys' is.
-        rows = (tile.batch, tile.head, tile.block * BLOCK, BLOCK)
-        self.key_ring.fill(
-            done.tiles,
-            (head_rows(self.inputs.k, *rows), self.smem.k),
-            (head_rows(self.inputs.v, *rows), self.smem.v),
-        )
-        pl.loop(1, sweep.steps)(functools.partial(self.fetch_queries, sweep))
+
+        def fetch_queries(step: Index) -> None:
+            self.query_ring.fill(
+                sweep.turn(step), *sweep.query_copies(step, self.inputs, self.smem)
+            )
+
+        fetch_queries(0)  # Their slot is free sooner than the keys' is.
+        self.key_ring.fill(done.tiles, *sweep.key_copies(self.inputs, self.smem))
+        pl.loop(1, sweep.steps)(fetch_queries)
         return done.after(sweep.steps)
 
-    def fetch_queries(self, sweep: Sweep, step: Index) -> None:
-        head = sweep.head(step)
-        query = sweep.query(step)
-        rows = (sweep.tile.batch, head, query, sweep.width)
-        entries = (sweep.tile.batch, head, pl.ds(query, sweep.width))
-        self.query_ring.fill(
-            sweep.turn(step),
-            (head_rows(self.inputs.q, *rows), self.smem.q),
-            (head_rows(self.inputs.d_out, *rows), self.smem.d_out),
-            (self.inputs.logsumexp.at[entries], self.smem.logsumexp),
-            (self.inputs.delta.at[entries], self.smem.delta),
-        )
-
     def consume(self, me: jax.Array) -> None:
-        def visit(tile: Tile, done: Progress) -> Progress:
-            gradient = plgpu.ACC((ROWS, self.dk.shape[-1]))
-            run = functools.partial(self.run_tile, me, tile, done)
-            return pl.run_scoped(run, gradient, gradient)
-
-        self.tiles.loop(visit, self.dealt)
+        shape = (ROWS, self.dk.shape[-1])
+        run_tile = functools.partial(self.run_tile, me)
+        self.tiles.loop(with_accumulators(run_tile, shape, shape), self.dealt)
 
     def run_tile(self, me: jax.Array, tile: Tile, done: Progress, dk: Ref, dv: Ref) -> Progress:
         """Sum dk and dv of this consumer's keys in the two accumulators, and store them."""
@@ -256,8 +280,3 @@ class BackwardWorker(NamedTuple):
 def _half_of_dq(me: jax.Array, sweep: Sweep) -> tuple[Index, Index]:
     """Where a consumer's 64 by 64 starts in the step's dq, whichever way that is longer."""
     return (me * ROWS, 0) if sweep.width > ROWS else (0, me * ROWS)
-
-
-def not_hoisted(index: jax.Array) -> jax.Array:
-    """Keep the compiler from moving every address made from `index` out of a loop, to spill it."""
-    return lax.optimization_barrier(index)

@@ -1,11 +1,10 @@
 """Flash attention's forward pass.
 
 A tile is 128 queries of one head. The producer warpgroup streams blocks of keys and values through
-shared memory, from the diagonal backwards, so that only a tile's first block needs the causal mask.
-Each of two consumer warpgroups owns 64 queries. It starts the scores of one block and the weighted
-values of the block before, then runs the softmax while the tensor cores work. The consumers take
-turns to start (ping-pong), so that one's softmax overlaps the other's products.
-The tensor cores bound it at head size 128, and the exponentials at 64.
+shared memory, from the diagonal backwards, so that only a tile's first 128 keys need the causal
+mask. Each of two consumer warpgroups owns 64 queries. It starts the scores of one block and the
+weighted values of the block before, then runs the softmax while the tensor cores work.
+The exponentials bound it at head size 64, and the tensor cores above that.
 """
 
 import functools
@@ -17,16 +16,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.attention.mask import Mask, left_of, segment_spans, span_of
+from pallas_ops.attention.mask import Mask, segment_spans
 from pallas_ops.attention.schedule import (
     BLOCK,
     CONSUMERS,
     ROWS,
+    PingPong,
     Progress,
     Tile,
     Tiles,
     head_rows,
+    keys_per_step,
     specialized,
+    with_accumulators,
 )
 from pallas_ops.attention.softmax import Softmax, along_rows
 from pallas_ops.attention.tuning import Tuning
@@ -39,6 +41,8 @@ from pallas_ops.mosaic import (
     store_through,
     swizzled,
 )
+
+STAGED_COLUMNS = 128  # There is no room for more. A wider output leaves in pieces.
 
 type Carry = tuple[jax.Array, Softmax]  # with the last block's weights, not yet applied
 
@@ -56,8 +60,10 @@ def forward(
     """The output, and each query's base-2 logsumexp [batch, heads, queries]."""
     batch, queries, heads, dim = inputs.q.shape
     dtype = inputs.q.dtype
-    spans = mask.segments and segment_spans(mask.segments.q, BLOCK, mask.segments.kv, BLOCK)
+    width = keys_per_step(dim)
+    spans = mask.segments and segment_spans(mask.segments.q, BLOCK, mask.segments.kv, width)
     stages = QKV(tuning.forward_q_stages, tuning.forward_stages, tuning.forward_stages)
+    streamed = swizzled((stages.k, width, dim), dtype)
     return specialized(
         functools.partial(ForwardWorker, scale),
         Tiles(batch, heads, queries // BLOCK, multiprocessors()),
@@ -67,10 +73,10 @@ def forward(
             jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32),
         ),
         scratch_types={
-            "smem": QKV(*(swizzled((count, BLOCK, dim), dtype) for count in stages)),
-            "staging": swizzled((CONSUMERS, ROWS, dim), dtype),
+            "smem": QKV(swizzled((stages.q, BLOCK, dim), dtype), streamed, streamed),
+            "staging": swizzled((CONSUMERS, ROWS, min(dim, STAGED_COLUMNS)), dtype),
             "rings": QKV(*(Ring.allocate(count, copies=1, readers=CONSUMERS) for count in stages)),
-            "ping_pong": plgpu.Barrier(num_barriers=CONSUMERS),
+            "ping_pong": PingPong.allocate(),
         },
     )(inputs, mask, spans)
 
@@ -86,13 +92,14 @@ class ForwardWorker(NamedTuple):
     smem: QKV[Ref]
     staging: Ref  # each consumer's output, on its way to global memory
     rings: QKV[Ring]
-    ping_pong: Ref  # a barrier for each consumer, which says that its turn has come
+    ping_pong: PingPong
+
+    @property
+    def width(self) -> int:
+        return self.smem.k.shape[1]
 
     def key_blocks(self, tile: Tile) -> tuple[jax.Array, jax.Array]:
-        """The last block that the tile sees, and how many it sees."""
-        first, end = span_of(self.spans, tile, self.inputs.k.shape[1] // BLOCK)
-        end = tile.block + 1 if self.mask.causal else jnp.int32(end)
-        return end - 1, end - first
+        return self.mask.key_blocks(self.spans, tile, self.inputs.k.shape[1], self.width)
 
     def produce(self) -> None:
         done = self.tiles.loop(self.fetch_tile)
@@ -109,20 +116,16 @@ class ForwardWorker(NamedTuple):
 
         @pl.loop(0, count)
         def fetch_block(i: jax.Array) -> None:
-            rows = (tile.batch, kv_head, (last - i) * BLOCK, BLOCK)
+            rows = (tile.batch, kv_head, (last - i) * self.width, self.width)
             self.rings.k.fill(done.turns + i, (head_rows(k, *rows), self.smem.k))
             self.rings.v.fill(done.turns + i, (head_rows(v, *rows), self.smem.v))
 
         return done.after(count)
 
     def consume(self, me: jax.Array) -> None:
-        def visit(tile: Tile, done: Progress) -> Progress:
-            attend = functools.partial(self.attend_tile, me, tile, done)
-            return pl.run_scoped(attend, plgpu.ACC((ROWS, self.out.shape[-1])))
-
-        pl.when(me == 1)(lambda: plgpu.barrier_arrive(self.ping_pong.at[0]))
-        self.tiles.loop(visit)
-        pl.when(me == 0)(lambda: plgpu.barrier_wait(self.ping_pong.at[0]))
+        attend_tile = functools.partial(self.attend_tile, me)
+        with self.ping_pong.playing(me):
+            self.tiles.loop(with_accumulators(attend_tile, (ROWS, self.out.shape[-1])))
 
     def attend_tile(self, me: jax.Array, tile: Tile, done: Progress, weighted: Ref) -> Progress:
         """The online softmax of this consumer's queries. `weighted` sums their values."""
@@ -131,7 +134,9 @@ class ForwardWorker(NamedTuple):
         q = self.smem.q.at[self.rings.q.wait(done.tiles), pl.ds(me * ROWS, ROWS)]
 
         def scores_of(i: Index, earlier_weights: jax.Array | None = None) -> jax.Array:
-            hide = self.mask.for_queries(tile.batch, query, (last - i) * BLOCK, BLOCK)
+            key = (last - i) * self.width
+            all_past = earlier_weights is not None and self.width == BLOCK
+            hide = self.mask.for_queries(tile.batch, query, key, self.width, all_past=all_past)
             return hide(self.scores(me, q, done.turns + i, weighted, earlier_weights))
 
         def step(i: jax.Array, carry: Carry) -> Carry:
@@ -142,10 +147,7 @@ class ForwardWorker(NamedTuple):
             self.rescale(done.turns + i, weighted, rescale)
             return weights.astype(q.dtype), softmax
 
-        scores = scores_of(0)
-        if self.mask.causal:
-            scores = jnp.where(left_of(me * ROWS + 1, scores), scores, -jnp.inf)
-        softmax, weights, _ = Softmax.start(ROWS).update(scores, self.scale)
+        softmax, weights, _ = Softmax.start(ROWS).update(scores_of(0), self.scale)
         self.rings.v.wait(done.turns)
         weights, softmax = lax.fori_loop(1, count, step, (weights.astype(q.dtype), softmax))
         self.rings.q.release(done.tiles)
@@ -153,8 +155,7 @@ class ForwardWorker(NamedTuple):
         self.logsumexp[tile.batch, tile.head, pl.ds(query, ROWS)] = softmax.logsumexp()
         result = softmax.normalize(weighted[...]).astype(q.dtype)
         self.rings.v.release(done.turns + count - 1)
-        destination = head_rows(self.out, tile.batch, tile.head, query, ROWS)
-        store_through(self.staging.at[me], result, destination)
+        self.store(me, result, head_rows(self.out, tile.batch, tile.head, query, ROWS))
         return done.after(count)
 
     def scores(
@@ -164,14 +165,13 @@ class ForwardWorker(NamedTuple):
 
         def multiply(acc: Ref) -> jax.Array:
             slot = self.rings.k.wait(turn)
-            plgpu.barrier_wait(self.ping_pong.at[me])
-            plgpu.wgmma(acc, q, self.smem.k.at[slot].T)
-            if earlier_weights is not None:
-                self.add_values(turn - 1, weighted, earlier_weights)
-            plgpu.barrier_arrive(self.ping_pong.at[1 - me])
+            with self.ping_pong.turn(me):
+                plgpu.wgmma(acc, q, self.smem.k.at[slot].T)
+                if earlier_weights is not None:
+                    self.add_values(turn - 1, weighted, earlier_weights)
             return plgpu.wgmma_accumulator_load(acc, wait_n=int(earlier_weights is not None))
 
-        scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK)))
+        scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, self.width)))
         self.rings.k.release(turn)
         return scores
 
@@ -184,3 +184,8 @@ class ForwardWorker(NamedTuple):
         so_far = weighted[...]
         self.rings.v.release(turn - 1)
         set_accumulator(weighted, so_far * along_rows(factors, so_far))
+
+    def store(self, me: jax.Array, result: jax.Array, destination: Ref) -> None:
+        for start in range(0, result.shape[1], STAGED_COLUMNS):
+            columns = slice(start, min(start + STAGED_COLUMNS, result.shape[1]))
+            store_through(self.staging.at[me], result[:, columns], destination.at[:, columns])

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.attention.schedule import ROWS, Tile
+from pallas_ops.attention.schedule import BLOCK, ROWS, Tile
 from pallas_ops.attention.softmax import PER_COLUMN, PER_ROW, TILE
 from pallas_ops.mosaic import Index, Ref, load, spread
 
@@ -31,33 +31,74 @@ class Mask:
 
     segments: Segments | None
     causal: bool = field(metadata={"static": True})
+    window: int | None = field(metadata={"static": True})
 
-    def for_queries(self, batch: Index, query: Index, key: Index, width: int) -> Hide:
-        """Hides other segments' scores in a tile [ROWS queries, `width` keys] that starts there."""
-        if not self.segments:
-            return lambda scores: scores
-        visible = _same_segment(*self.segments, batch, query, key, width)
-        return lambda scores: jnp.where(visible(), scores, -jnp.inf)
+    def key_blocks(
+        self, spans: Ref, tile: Tile, keys: int, width: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The last block of `width` keys that a tile of BLOCK queries sees, and their count."""
+        first, end = _span(spans, tile, keys // width)
+        end = (tile.block + 1) * (BLOCK // width) if self.causal else jnp.int32(end)
+        if self.window:
+            first = jnp.maximum(first, lax.div(tile.block * BLOCK - self.window + 1, width))
+        return end - 1, end - first
+
+    def query_blocks(
+        self, spans: Ref, tile: Tile, keys: int, queries: int, width: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The first block of `width` queries that sees a tile of so many keys, and how many do."""
+        first, end = _span(spans, tile, queries // width)
+        first = tile.block * (keys // width) if self.causal else jnp.int32(first)
+        if self.window:
+            last_query = (tile.block + 1) * keys + self.window - 2
+            end = jnp.minimum(end, lax.div(last_query, width) + 1)
+        return first, end - first
+
+    def for_queries(
+        self, batch: Index, query: Index, key: Index, width: int, *, all_past: bool = False
+    ) -> Hide:
+        """Sets to -inf the hidden scores of a tile [ROWS queries, `width` keys] that starts there.
+
+        `all_past` promises that the tile lies wholly below the diagonal.
+        """
+        if self.segments:
+            visible = _same_segment(*self.segments, batch, query, key, width)
+
+        def hide(scores: jax.Array) -> jax.Array:
+            if self.segments:
+                scores = jnp.where(visible(), scores, -jnp.inf)
+            if self.causal and not all_past:
+                scores = jnp.where(_left_of(query - key + 1, scores), scores, -jnp.inf)
+            if self.window:
+                too_old = _left_of(query - key + 1 - self.window, scores)
+                scores = jnp.where(too_old, -jnp.inf, scores)
+            return scores
+
+        return hide
 
     def for_keys(self, batch: Index, key: Index, query: Index, width: int) -> Hide:
-        """Zeroes the hidden weights in a tile [ROWS keys, `width` queries] that starts there."""
+        """Zeroes the hidden weights of a tile [ROWS keys, `width` queries] that starts there."""
         if self.segments:
             visible = _same_segment(self.segments.kv, self.segments.q, batch, key, query, width)
 
         def hide_future(weights: jax.Array) -> jax.Array:
-            return lax.optimization_barrier(jnp.where(left_of(key - query, weights), 0, weights))
+            return lax.optimization_barrier(jnp.where(_left_of(key - query, weights), 0, weights))
 
         def hide(weights: jax.Array) -> jax.Array:
             if self.segments:
                 weights = jnp.where(visible(), weights, 0)
-            if self.causal:  # Most tiles lie wholly below the diagonal, and branch past this.
+            if self.window:
+                weights = jnp.where(_left_of(key - query + self.window, weights), weights, 0)
+            if self.causal and self.segments:
+                weights = hide_future(weights)
+            elif self.causal:  # Most tiles lie wholly below the diagonal, and branch past this.
                 weights = lax.cond(query < key + ROWS, hide_future, lambda same: same, weights)
             return weights
 
         return hide
 
 
-def left_of(diagonal: Index, like: jax.Array) -> jax.Array:
+def _left_of(diagonal: Index, like: jax.Array) -> jax.Array:
     """Where column < row + diagonal."""
     row = plgpu.broadcasted_iota(jnp.int32, (len(like), 8), 0, layout=TILE)
     column = plgpu.broadcasted_iota(jnp.int32, (len(like), 8), 1, layout=TILE)
@@ -88,7 +129,7 @@ def segment_spans(own: jax.Array, own_block: int, other: jax.Array, other_block:
     return jnp.stack([meet.argmax(-1), end], -1).astype(jnp.int32)
 
 
-def span_of(spans: Ref, tile: Tile, blocks: int) -> tuple[Index, Index]:
+def _span(spans: Ref, tile: Tile, blocks: int) -> tuple[Index, Index]:
     """The tile's entry in `segment_spans`, or without segments all the blocks."""
     if spans is None:
         return 0, blocks

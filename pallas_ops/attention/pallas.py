@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_ops.attention import wide_backward
 from pallas_ops.attention.backward import Operands, backward
 from pallas_ops.attention.forward import QKV, forward
 from pallas_ops.attention.mask import Mask, Segments
@@ -23,6 +24,7 @@ def attention(
     *,
     causal: bool,
     scale: float,
+    window: int | None = None,
     tuning: Tuning | None = None,
 ) -> jax.Array:
     if scale <= 0:  # The kernels scale a row's max, which only a positive scale leaves the max.
@@ -38,7 +40,7 @@ def attention(
             _pad(jnp.zeros(q.shape[:2], jnp.int32)), _pad(jnp.zeros(k.shape[:2], jnp.int32), 1)
         )
     tuning = tuning or BY_HEAD_SIZE[q.shape[-1]]
-    out = _attention(scale, tuning, QKV(_pad(q), _pad(k), _pad(v)), Mask(segments, causal))
+    out = _attention(scale, tuning, QKV(_pad(q), _pad(k), _pad(v)), Mask(segments, causal, window))
     return out[:, : q.shape[1]]
 
 
@@ -65,6 +67,9 @@ def _backward(
     (q, k, v), mask, out, logsumexp = saved
     delta = (out.astype(jnp.float32) * d_out).sum(-1).swapaxes(1, 2)
     operands = Operands(q, d_out, logsumexp, delta, k, v)
+    if q.shape[-1] > 128:
+        dk, dv = wide_backward.dk_and_dv(operands, mask, scale=scale)
+        return QKV(wide_backward.dq(operands, mask, scale=scale), dk, dv), None
     gradients = backward(operands, mask, scale=scale, tuning=tuning, repeatable=repeatable.value)
     return QKV(*gradients), None
 

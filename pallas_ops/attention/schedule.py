@@ -1,7 +1,9 @@
 """Which multiprocessor takes each tile of attention, and what its warpgroups do."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -15,6 +17,11 @@ from pallas_ops.mosaic import Index, Ref, kernel
 BLOCK = 128  # the queries (forward) or keys (backward) of a tile; lengths are padded to a multiple
 ROWS = 64  # of those, each consumer warpgroup has this many
 CONSUMERS = BLOCK // ROWS
+
+
+def keys_per_step(dim: int) -> int:
+    """How many keys to stream at a time, so that two stages of them and their values fit."""
+    return BLOCK if dim <= 128 else BLOCK // 2
 
 
 class Tile(NamedTuple):
@@ -89,6 +96,38 @@ class Tiles(NamedTuple):
 
         rounds = lax.div(self.pairs - worker + self.workers - 1, self.workers)
         return lax.fori_loop(0, rounds, visit_pair, Progress(jnp.int32(0), jnp.int32(0)))
+
+
+def with_accumulators(
+    visit: Callable[..., Progress], *shapes: tuple[int, int]
+) -> Callable[[Tile, Progress], Progress]:
+    """`visit(tile, done, *accumulators)`, with accumulators that start each tile at zero."""
+    return lambda tile, done: pl.run_scoped(
+        functools.partial(visit, tile, done), *map(plgpu.ACC, shapes)
+    )
+
+
+class PingPong(NamedTuple):
+    """The two consumers take turns to start products, so that one's softmax hides behind them."""
+
+    barriers: Ref  # one for each consumer, which says that its turn has come
+
+    @classmethod
+    def allocate(cls) -> "PingPong":
+        return cls(plgpu.Barrier(num_barriers=CONSUMERS))
+
+    @contextlib.contextmanager
+    def playing(self, me: jax.Array) -> Iterator[None]:
+        """Around all turns: gives consumer 0 the first, and ends with no arrival left unseen."""
+        pl.when(me == 1)(lambda: plgpu.barrier_arrive(self.barriers.at[0]))
+        yield
+        pl.when(me == 0)(lambda: plgpu.barrier_wait(self.barriers.at[0]))
+
+    @contextlib.contextmanager
+    def turn(self, me: jax.Array) -> Iterator[None]:
+        plgpu.barrier_wait(self.barriers.at[me])
+        yield
+        plgpu.barrier_arrive(self.barriers.at[1 - me])
 
 
 class Worker(Protocol):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from pallas_ops.attention import head_size_obstacle
 from pallas_ops.attention.reference import attend
+from pallas_ops.attention.schedule import BLOCK, ROWS
 from pallas_ops.cache_attention import pallas
 from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.precision import floats
@@ -40,11 +41,8 @@ def cache_attention(
             f"not {q.dtype}, {keys.dtype} and {values.dtype}"
         )
     obstacle = dtype_obstacle(q.dtype) or head_size_obstacle(dim)
-    if capacity % pallas.BLOCK or q.shape[1] > pallas.ROWS * kv_heads:
-        obstacle = (
-            f"needs a capacity in multiples of {pallas.BLOCK} "
-            f"and at most {pallas.ROWS} heads to a KV head"
-        )
+    if capacity % BLOCK or q.shape[1] > ROWS * kv_heads:
+        obstacle = f"needs a capacity in multiples of {BLOCK} and at most {ROWS} heads to a KV head"
     if choose("cache attention", implementation, {"pallas": obstacle}) == "pallas":
         return pallas.cache_attention(q, keys, values, lengths)
     visible = jnp.arange(capacity) < lengths[:, None, None]

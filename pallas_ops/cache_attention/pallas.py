@@ -16,11 +16,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.attention.schedule import ROWS, keys_per_step
 from pallas_ops.attention.softmax import TILE, Softmax, along_rows
-from pallas_ops.mosaic import Index, Pipeline, Ref, fetch, filled, kernel, swizzled
+from pallas_ops.mosaic import Index, Pipeline, Ref, fetch, filled, kernel, product, swizzled
 
-BLOCK = 128  # the slots of one step
-ROWS = 64
 STAGES = 2
 BLOCKS_WANTED = 128  # about one for each multiprocessor
 
@@ -35,7 +34,8 @@ def cache_attention(
     group = q.shape[1] // kv_heads
     grouped = q.reshape(batch, kv_heads, group, dim)
     grouped = jnp.pad(grouped, ((0, 0), (0, 0), (0, -group % 8), (0, 0)))
-    splits = max(1, min(capacity // BLOCK, BLOCKS_WANTED // (batch * kv_heads), 16))
+    width = keys_per_step(dim)
+    splits = max(1, min(capacity // width, BLOCKS_WANTED // (batch * kv_heads), 16))
     outputs, logsumexps = kernel(
         _attend_split,
         name="cache_attention",
@@ -48,7 +48,7 @@ def cache_attention(
         scratch_types={
             "q_smem": swizzled((ROWS, dim), q.dtype),
             "q_arrived": plgpu.Barrier(),
-            "pipeline": Pipeline.allocate([swizzled((STAGES, BLOCK, dim), q.dtype)] * 2),
+            "pipeline": Pipeline.allocate([swizzled((STAGES, width, dim), q.dtype)] * 2),
             "out_smem": swizzled((ROWS, dim), jnp.float32),
         },
     )(grouped, keys, values, lengths)
@@ -61,24 +61,25 @@ def _attend_split(
     q_smem: Ref, q_arrived: Ref, pipeline: Pipeline, out_smem: Ref,
 ) -> None:  # fmt: skip
     splits, _, _, queries, dim = out.shape
+    width = keys_per_step(dim)
     row, head, split = map(lax.axis_index, ("batch", "heads", "splits"))
     fetch(q.at[row, head], q_smem.at[:queries], q_arrived)
     length = jnp.minimum(lengths[row], keys.shape[2])
-    steps = lax.div(length - split * BLOCK + splits * BLOCK - 1, splits * BLOCK)
+    steps = lax.div(length - split * width + splits * width - 1, splits * width)
 
     def sources(step: Index) -> list[Ref]:
-        slots = pl.ds((step * splits + split) * BLOCK, BLOCK)
+        slots = pl.ds((step * splits + split) * width, width)
         return [keys.at[row, head, slots], values.at[row, head, slots]]
 
     def attend(step: jax.Array, wait: Callable[[], list[Ref]], carry: Carry) -> Carry:
         weighted, softmax = carry
         k, v = wait()
-        scores = _product(q_smem, k.T)
+        scores = product(q_smem, k.T)
         columns = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=TILE)
-        scores = jnp.where(columns < length - (step * splits + split) * BLOCK, scores, -jnp.inf)
+        scores = jnp.where(columns < length - (step * splits + split) * width, scores, -jnp.inf)
         softmax, weights, rescale = softmax.update(scores, dim**-0.5)
         weighted *= along_rows(rescale, weighted)
-        return weighted + _product(weights.astype(v.dtype), v), softmax
+        return _add_product(weighted, weights.astype(v.dtype), v), softmax
 
     start = filled((ROWS, dim), 0, TILE), Softmax.start(ROWS)
     weighted, softmax = pipeline.loop(
@@ -92,12 +93,9 @@ def _attend_split(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _product(left: Ref, right: Ref) -> jax.Array:
-    def multiply(acc: Ref) -> jax.Array:
-        plgpu.wgmma(acc, left, right)
-        return acc[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((ROWS, right.shape[1])))
+def _add_product(total: jax.Array, left: jax.Array, right: Ref) -> jax.Array:
+    """In place: at head size 256 there are no registers for a second sum."""
+    return pl.run_state(lambda acc: plgpu.wgmma(acc, left, right))(plgpu.ACC.init(total))
 
 
 def _merge(outputs: list[jax.Array], logsumexps: list[jax.Array]) -> jax.Array:

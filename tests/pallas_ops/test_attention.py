@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_ops import flash_attention
-from pallas_ops.attention.schedule import Tiles
+from pallas_ops import dispatch, flash_attention
+from pallas_ops.attention.mask import Mask
+from pallas_ops.attention.schedule import Tile, Tiles
+from pallas_ops.dispatch import repeatable
 
 
 class Case(NamedTuple):
@@ -33,6 +35,13 @@ CASES = {
     "packed": Case(400, dim=128, heads=1, segments="documents"),
     "shuffled_ids": Case(200, heads=1, causal=False, segments="shuffled"),
     "scores_below_minus_89": Case(130, heads=1, keys=260, causal=False, offset=-128),
+    "window": Case(300, heads=1, window=70),
+    "wide_packed": Case(130, dim=256, segments="documents"),
+}
+# Marked slow, because each takes the interpreter half a minute.
+SLOW = {
+    "wide_window": Case(257, dim=256, heads=1, window=66, dtype=jnp.float16),
+    "wide_unmasked": Case(70, dim=256, heads=1, keys=130, causal=False, offset=-128),
 }
 LARGE = {
     "length_4092": Case(4092, dim=128, heads=8, kv_heads=2),
@@ -42,6 +51,9 @@ LARGE = {
     "unmasked_long": Case(
         1280, dim=128, batch=4, heads=8, kv_heads=4, causal=False, dtype=jnp.float16
     ),
+    "window_packed": Case(2000, dim=128, heads=8, kv_heads=2, window=257, segments="documents"),
+    "wide_16_heads": Case(1151, dim=256, batch=4, heads=16, kv_heads=4),
+    "wide_24_heads": Case(700, dim=256, batch=6, heads=24, kv_heads=4, segments="documents"),
 }
 
 
@@ -64,16 +76,21 @@ def inputs(case):
 @functools.cache
 def float64_attention(case):
     *arrays, ids = inputs(case)
-    q, k, v, d_out = (array.astype(np.float64).swapaxes(1, 2) for array in arrays)
+    visible = np.ones((case.length, case.keys or case.length), bool)
+    if case.causal:
+        visible = np.tril(visible)
+    if case.window:
+        visible = np.triu(visible, 1 - case.window)
+    if ids is not None:
+        visible = visible & (ids[:, None, :, None] == ids[:, None, None])
+    return float64_masked(case, *arrays, visible)
+
+
+def float64_masked(case, q, k, v, d_out, visible):
+    q, k, v, d_out = (array.astype(np.float64).swapaxes(1, 2) for array in (q, k, v, d_out))
     k, v = (np.repeat(array, case.heads // case.kv_heads, axis=1) for array in (k, v))
     scale = case.scale or case.dim**-0.5
-    scores = q @ k.mT * scale
-    if case.causal:
-        scores = np.where(np.tri(case.length, dtype=bool), scores, -np.inf)
-    if case.window:
-        scores = np.where(np.tri(case.length, k=-case.window, dtype=bool), -np.inf, scores)
-    if ids is not None:
-        scores = np.where(ids[:, None, :, None] == ids[:, None, None], scores, -np.inf)
+    scores = np.where(visible, q @ k.mT * scale, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
     d_weights = d_out @ v.mT
@@ -103,15 +120,89 @@ def check(backend, case):
     backend.check(value_and_gradients, inputs(case), lambda: float64_attention(case), tolerance)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
 def test_value_and_gradients(backend, name):
-    check(backend, CASES[name])
+    check(backend, (CASES | SLOW)[name])
 
 
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
 @pytest.mark.parametrize("name", LARGE)
 def test_large(backend, name):
     check(backend, LARGE[name])
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+def test_wide_heads_over_32768_tokens(backend):
+    case = Case(32768, dim=256)
+    q, k, v, d_out, _ = inputs(case)
+    # Only these queries have a gradient, so float64 needs only their rows of the scores.
+    rows = np.r_[9000:9003, 32700:32768]
+    d_out[:, np.setdiff1d(np.arange(case.length), rows)] = 0
+
+    def value_and_gradients(q, k, v, d_out):
+        attend = functools.partial(flash_attention, causal=True, implementation="pallas")
+        out, pullback = jax.vjp(attend, q, k, v)
+        dq, dk, dv = pullback(d_out)
+        return out[:, rows], dq[:, rows], dk, dv
+
+    def float64():
+        visible = np.arange(case.length) <= rows[:, None]
+        return float64_masked(case, q[:, rows], k, v, d_out[:, rows], visible)
+
+    backend.check(value_and_gradients, (q, k, v, d_out), float64, 6e-3)
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+def test_wide_heads_repeat_exactly(backend):
+    def gradients(q, k, v, d_out):
+        attend = functools.partial(flash_attention, causal=True, implementation="pallas")
+        return jax.vjp(attend, q, k, v)[1](d_out)
+
+    arrays = inputs(LARGE["wide_16_heads"])[:4]
+    with repeatable(True):
+        first, second = (jax.jit(gradients)(*arrays) for _ in range(2))
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+@pytest.mark.parametrize("backend", ["cudnn"], indirect=True)
+def test_cudnn_takes_wide_heads_on_hopper(gpu, backend):
+    check(backend, Case(130, dim=256, window=70))
+
+
+def test_auto_keeps_wide_heads_from_cudnn_on_other_cards(monkeypatch):
+    monkeypatch.setattr(dispatch, "_compute_capability", lambda: 8)
+    x = jnp.zeros((1, 8, 1, 256), jnp.bfloat16)
+    assert "cudnn" not in str(jax.make_jaxpr(flash_attention)(x, x, x))
+    with pytest.raises(ValueError, match="only on Hopper"):
+        flash_attention(x, x, x, implementation="cudnn")
+
+
+@pytest.mark.parametrize(
+    ("window", "causal", "message"),
+    [(4, False, "needs causal"), (0, True, "positive integer"), (2.5, True, "positive integer")],
+)
+def test_a_bad_window_is_named(window, causal, message):
+    x = jnp.zeros((1, 8, 1, 64))
+    with pytest.raises(ValueError, match=message):
+        flash_attention(x, x, x, causal=causal, window=window)
+
+
+@pytest.mark.parametrize("window", [1, 2, 64, 65, 66, 129, 300])
+@pytest.mark.parametrize(("rows", "width"), [(128, 128), (128, 64), (64, 64)])
+def test_a_window_visits_exactly_the_blocks_that_it_reaches(window, rows, width):
+    length = 512
+    visible = np.tri(length, dtype=bool) & ~np.tri(length, k=-window, dtype=bool)
+    mask = Mask(None, causal=True, window=window)
+    for block in range(length // rows):
+        tile = Tile(0, 0, jnp.int32(block))
+        own = slice(block * rows, (block + 1) * rows)
+        first, count = mask.query_blocks(None, tile, rows, length, width)
+        assert set(range(first, first + count)) == set(visible[:, own].nonzero()[0] // width)
+        if rows == 128:
+            last, count = mask.key_blocks(None, tile, length, width)
+            assert set(range(last, last - count, -1)) == set(visible[own].nonzero()[1] // width)
 
 
 @pytest.mark.parametrize("backend", ["cudnn"], indirect=True)

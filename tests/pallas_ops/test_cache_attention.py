@@ -10,7 +10,11 @@ from pallas_ops.cache_attention import pallas
 
 @pytest.mark.parametrize(
     ("lengths", "heads", "kv_heads", "capacity", "dim", "dtype", "blocks_wanted"),
-    [((1, 129, 0), 7, 1, 256, 64, jnp.bfloat16, 128), ((630,), 4, 2, 640, 128, jnp.float16, 4)],
+    [
+        ((1, 129, 0), 7, 1, 256, 64, jnp.bfloat16, 128),
+        ((630,), 4, 2, 640, 128, jnp.float16, 4),
+        ((321, 64), 6, 1, 384, 256, jnp.bfloat16, 4),
+    ],
 )
 def test_only_the_filled_slots_count(
     backend, monkeypatch, lengths, heads, kv_heads, capacity, dim, dtype, blocks_wanted
