@@ -31,7 +31,7 @@ class Layout:
         if self.rows is not None:
             values = values[self.rows]
         if self.columns is not None:
-            values = values[:, self.columns]
+            values = values.take(self.columns, axis=1)
         if self.encoding:
             values = self.encoding.encode(values.astype(np.float32))
         return values[:, None] if self.depthwise else values
@@ -40,7 +40,7 @@ class Layout:
         if self.rows is not None:
             values = values[np.argsort(self.rows)]
         if self.columns is not None:
-            values = values[:, np.argsort(self.columns)]
+            values = values.take(np.argsort(self.columns), axis=1)
         if self.encoding:
             values = self.encoding.decode(values.astype(np.float32))
         return values[:, 0] if self.depthwise else values

@@ -73,26 +73,13 @@ def _locate_model(source: str | Path, *, weights: bool = True) -> Path:
 def _load_weights(
     source: str | Path, path: Path, dtype: DTypeLike | None, quantize: str | None, mesh: Mesh | None
 ) -> LoadedModel:
-    if run_folder(path):
-        # The quantizer starts from the weights as they are stored.
-        model = _load_run(path, None, None) if quantize else _load_run(path, dtype, mesh)
-    else:
-        stored = _open(path)
-        tokenizer = _tokenizer(path)
-        _check_vocabulary(tokenizer, stored, path)
-        if untouched := stored.origin.untouched:
-            logger.warning(
-                "Using the text model of %s, without its %d tensors for images or for "
-                "multi-token prediction.",
-                source,
-                len(untouched),
-            )
+    if not run_folder(path):
         # The quantizer reads the file itself, so that the dense model is never whole on the device.
-        params, fingerprint = stored.load(dtype, mesh, on_host=bool(quantize))
-        name = canonical(source)
-        model = LoadedModel(
-            stored.config, params, tokenizer, name, fingerprint, origin=stored.origin
-        )
+        model = _load_files(source, path, dtype, mesh, on_host=bool(quantize))
+    elif quantize:
+        model = _load_run(path, None, None)  # as it is stored
+    else:
+        model = _load_run(path, dtype, mesh)
     if not quantize:
         return model
 
@@ -101,6 +88,27 @@ def _load_weights(
     to_device = functools.partial(place, dtype=dtype, mesh=mesh)
     params = quantize_params(model.params, model.config, quantize, to_device)
     return dataclasses.replace(model, params=params)
+
+
+def _load_files(
+    source: str | Path, path: Path, dtype: DTypeLike | None, mesh: Mesh | None, *, on_host: bool
+) -> LoadedModel:
+    stored = _open(path)
+    tokenizer = _tokenizer(path)
+    if tokenizer and tokenizer.vocab_size > stored.config.vocab_size:
+        raise UserError(
+            f"{path}: its tokenizer has {tokenizer.vocab_size} tokens, "
+            f"but its embedding only {stored.config.vocab_size} rows"
+        )
+    if stored.origin.untouched:
+        logger.warning(
+            "Using the text model of %s, without its %d tensors for images or for drafting.",
+            source,
+            len(stored.origin.untouched),
+        )
+    params, fingerprint = stored.load(dtype, mesh, on_host=on_host)
+    name = canonical(source)
+    return LoadedModel(stored.config, params, tokenizer, name, fingerprint, origin=stored.origin)
 
 
 def _load_run(path: Path, dtype: DTypeLike | None, mesh: Mesh | None) -> LoadedModel:
@@ -133,11 +141,3 @@ def _tokenizer(path: Path) -> Tokenizer | None:
     if run := run_folder(path):
         return run_tokenizer(run)
     return Tokenizer.load(path) if path.is_dir() else open_gguf_tokenizer(read_gguf(path))
-
-
-def _check_vocabulary(tokenizer: Tokenizer | None, stored: StoredModel, path: Path) -> None:
-    if tokenizer and tokenizer.vocab_size > stored.config.vocab_size:
-        raise UserError(
-            f"{path}: its tokenizer has {tokenizer.vocab_size} tokens, "
-            f"but its embedding only {stored.config.vocab_size} rows"
-        )
