@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -72,33 +72,3 @@ class Family:
     gated_attention: bool = False
     partial_rope: bool = False  # Other tools can turn only a part of each head.
     mixers: tuple[str, ...] = ("attention",)  # for a config that names none
-
-
-def layer_mixers(config: ModelConfig) -> list[str]:
-    return [config.pattern[layer % len(config.pattern)] for layer in range(config.layers)]
-
-
-def shortest_pattern(mixers: Sequence[str]) -> tuple[str, ...]:
-    """The inverse of `layer_mixers`."""
-    period = next(n for n in range(1, len(mixers) + 1) if mixers[n:] == mixers[:-n])
-    return tuple(mixers[:period])
-
-
-LAYER_TYPES = {
-    "attention": "full_attention",
-    "window": "sliding_attention",
-    "delta_rule": "linear_attention",
-}
-
-
-def read_layer_types(fields: Fields, layers: int, allowed: tuple[str, ...]) -> list[str]:
-    """Each layer's mixer, if a config.json lists them."""
-    mixers = {LAYER_TYPES[mixer]: mixer for mixer in allowed}
-    types = fields.get("layer_types", list, [])
-    if len(types) not in (0, layers) or any(str(kind) not in mixers for kind in types):
-        raise ValueError(f"layer_types should name {' or '.join(mixers)} for each layer")
-    return [mixers[kind] for kind in types]
-
-
-def write_layer_types(config: ModelConfig) -> list[str]:
-    return [LAYER_TYPES[mixer] for mixer in layer_mixers(config)]

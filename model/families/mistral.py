@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from model.families.family import Family, HFSpelling, Settings
 from model.families.fields import Fields
 from model.families.llama import LlamaGGUF
+from model.families.patterns import read_layer_types, read_window, write_layer_types
 
 if TYPE_CHECKING:
     from model.config import ModelConfig
@@ -18,10 +19,13 @@ class MistralHF(HFSpelling):
     defaults: ClassVar = {"sliding_window": 4096}
 
     def read(self, fields: Fields, layers: int) -> Settings:
-        return {"sliding_window": fields.get("sliding_window", int, None)}
+        mixers = read_layer_types(fields, layers, ("attention", "window"))
+        return read_window(fields, mixers or ["window"])
 
     def write(self, config: ModelConfig) -> Settings:
-        return {"sliding_window": config.sliding_window}
+        """With `layer_types`, transformers takes it for a Ministral, whose layers may differ."""
+        listed = {"layer_types": write_layer_types(config)} if len(set(config.pattern)) > 1 else {}
+        return {"sliding_window": config.sliding_window, **listed}
 
 
 MISTRAL = Family("mistral", MistralHF(), LlamaGGUF())

@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from model.families.family import (
-    Family,
-    GGUFSpelling,
-    HFSpelling,
-    Settings,
-    read_layer_types,
-    shortest_pattern,
-    write_layer_types,
-)
+from model.families.family import Family, GGUFSpelling, HFSpelling, Settings
 from model.families.fields import Fields
+from model.families.patterns import read_layer_types, read_window, write_layer_types
 
 if TYPE_CHECKING:
     from model.config import ModelConfig
@@ -25,14 +18,11 @@ class Qwen2HF(HFSpelling):
     defaults: ClassVar = {"sliding_window": 4096}
 
     def read(self, fields: Fields, layers: int) -> Settings:
-        window = fields.get("sliding_window", int, None)
         first_windowed = fields.get("max_window_layers", int, 28)
         mixers = read_layer_types(fields, layers, ("attention", "window")) or [
             "attention" if layer < first_windowed else "window" for layer in range(layers)
         ]
-        if window and "window" in mixers and fields.get("use_sliding_window", bool, False):
-            return {"sliding_window": window, "mixers": shortest_pattern(mixers)}
-        return {}
+        return read_window(fields, mixers) if fields.get("use_sliding_window", bool, False) else {}
 
     def write(self, config: ModelConfig) -> Settings:
         return {

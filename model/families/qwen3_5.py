@@ -11,19 +11,15 @@ from typing import TYPE_CHECKING, ClassVar, cast
 
 import numpy as np
 
-from model.families.family import (
-    Family,
-    GGUFSpelling,
-    HFSpelling,
-    ParamPath,
-    Settings,
+from model.families.family import Family, GGUFSpelling, HFSpelling, ParamPath, Settings
+from model.families.fields import Fields
+from model.families.layout import Encoding, Layout
+from model.families.patterns import (
     layer_mixers,
     read_layer_types,
     shortest_pattern,
     write_layer_types,
 )
-from model.families.fields import Fields
-from model.families.layout import Encoding, Layout
 
 if TYPE_CHECKING:
     from model.config import DeltaRuleConfig, ModelConfig

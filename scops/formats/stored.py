@@ -20,6 +20,7 @@ from model import ModelConfig
 from model.families.family import Spelling
 from model.parameters import variable_shapes
 from pallas_ops import QuantizedWeight
+from pallas_ops.quantized.kinds import KINDS
 from scops.errors import UserError
 from scops.formats.fingerprint import fingerprint
 from scops.formats.parameters import FLOATS, ParamPath, Shape, StoredTensor, place
@@ -27,6 +28,7 @@ from scops.formats.parameters import FLOATS, ParamPath, Shape, StoredTensor, pla
 logger = logging.getLogger(__name__)
 
 MAX_THREADS = 8
+NOTABLE_GROWTH = 1.15  # of a packed matrix, from the file to the device
 
 
 class Wanted(NamedTuple):
@@ -88,6 +90,7 @@ class StoredModel(NamedTuple):
     ) -> tuple[dict[str, Any], str]:
         """The parameters, and their fingerprint. With `on_host`, floats stay views of the file."""
         self._report_expanded()
+        self._report_widened()
         device = jax.config.jax_default_device  # Other threads do not inherit it.
 
         def load_one(path: ParamPath) -> tuple[Any, int]:
@@ -125,4 +128,18 @@ class StoredModel(NamedTuple):
             logger.warning(
                 "No kernel reads these tensors packed, so they are dequantized: %s.",
                 ", ".join(expanded),
+            )
+
+    def _report_widened(self) -> None:
+        widened = [
+            tensor
+            for tensor in self.tensors.values()
+            if tensor.kind in KINDS and KINDS[tensor.kind].growth > NOTABLE_GROWTH
+        ]
+        if widened:
+            added = sum(tensor.data.size * (KINDS[tensor.kind].growth - 1) for tensor in widened)
+            logger.warning(
+                "The %s tensors are repacked exactly, in wider codes, which adds %.1f MiB.",
+                ", ".join(sorted({tensor.kind for tensor in widened})),
+                added / 2**20,
             )

@@ -74,7 +74,13 @@ def test_names_rows_and_config_match_llama_cpps_conversion(shared, name):
         ) <= 0.1 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("kind", list(filter(dequantizable, Type)), ids=lambda kind: kind.name)
+def tensor_types():
+    quick = Type.BF16, Type.Q4_K, Type.Q2_K, Type.NVFP4
+    for kind in filter(dequantizable, Type):
+        yield pytest.param(kind, id=kind.name, marks=() if kind in quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("kind", list(tensor_types()))
 def test_every_tensor_type_loads(llama_gguf, write_gguf, tmp_path, caplog, kind):
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     # Bytes under 60 keep every kind of scale finite.
@@ -94,6 +100,9 @@ def test_every_tensor_type_loads(llama_gguf, write_gguf, tmp_path, caplog, kind)
     packed = kind.name in QuantizedWeight.KINDS
     assert isinstance(weight, QuantizedWeight) == packed
     assert (f"dequantized: 1 {kind.name}" in caplog.text) == (block_values > 1 and not packed)
+    if packed:
+        growth = sum(leaf.nbytes for leaf in jax.tree.leaves(weight)) / data.size
+        assert (f"The {kind.name} tensors are repacked" in caplog.text) == (growth > 1.15)
 
 
 def test_any_shard_loads_the_whole(tiny_model, shards):

@@ -70,6 +70,7 @@ def test_logits_gradients_and_decoding_are_those_of_transformers(
     [
         ("mistral", {}, [16, 16]),
         ("mistral", {"sliding_window": None}, [None, None]),
+        ("mistral", {"layer_types": FIRST_LAYER["layer_types"]}, [16, None]),
         ("llama", {"sliding_window": 16}, [None, None]),
         ("qwen2", LAST_LAYER, [None, 16]),
         ("qwen2", LAST_LAYER | {"use_sliding_window": False}, [None, None]),
@@ -77,10 +78,13 @@ def test_logits_gradients_and_decoding_are_those_of_transformers(
         ("qwen3", FIRST_LAYER, [16, None]),
     ],
 )
-def test_each_layers_window_is_read_and_written(tiny_model, transformers, name, changes, expected):
+def test_each_layers_window_is_read_and_written(
+    tiny_model, transformers, tmp_path, name, changes, expected
+):
     config = config_from_hf(json.loads((tiny_model(name) / "config.json").read_text()) | changes)
     assert windows(config) == expected
-    written = transformers.AutoConfig.for_model(**config_to_hf(config))
+    (tmp_path / "config.json").write_text(json.dumps(config_to_hf(config)))
+    written = transformers.AutoConfig.from_pretrained(tmp_path)
     window = getattr(written, "sliding_window", None)
     kinds = getattr(written, "layer_types", None) or ["sliding_attention"] * 2
     assert [window if kind == "sliding_attention" else None for kind in kinds] == expected
