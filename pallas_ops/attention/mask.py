@@ -89,9 +89,7 @@ class Mask:
                 weights = jnp.where(visible(), weights, 0)
             if self.window:
                 weights = jnp.where(_left_of(key - query + self.window, weights), weights, 0)
-            if self.causal and self.segments:
-                weights = hide_future(weights)
-            elif self.causal:  # Most tiles lie wholly below the diagonal, and branch past this.
+            if self.causal:  # Most tiles lie wholly below the diagonal, and branch past this.
                 weights = lax.cond(query < key + ROWS, hide_future, lambda same: same, weights)
             return weights
 

@@ -149,16 +149,18 @@ def specialized(
         worker = make_worker(tiles, *arrays, **scratch)
         warpgroup = lax.axis_index("warpgroup")
 
-        @pl.when(warpgroup == CONSUMERS)
         def produce() -> None:
             plgpu.set_max_registers(24, action="decrease")
             plgpu.warp_map(lambda warp: pl.when(warp == 0)(worker.produce))
 
-        @pl.when(warpgroup < CONSUMERS)
         def consume() -> None:
             plgpu.set_max_registers(240, action="increase")
             worker.consume(warpgroup)
             plgpu.wait_smem_to_gmem(0)
+
+        # One branch, not two `pl.when`: if the producer's lone warp could reach the other code,
+        # ptxas would take that code for divergent, and may then wait after every wgmma.
+        lax.cond(warpgroup == CONSUMERS, produce, consume)
 
     return kernel(
         body,

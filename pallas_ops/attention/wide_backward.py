@@ -118,13 +118,11 @@ class KeyWorker(NamedTuple):
         return done.after(sweep.steps)
 
     def consume(self, me: jax.Array) -> None:
-        @pl.when(me == 0)
-        def sum_dv() -> None:
-            self.sum_over_steps(self.add_to_dv, self.dv, 1)
-
-        @pl.when(me == 1)
-        def sum_dk() -> None:
-            self.sum_over_steps(self.add_to_dk, self.dk, self.scale)
+        lax.cond(
+            me == 0,
+            lambda: self.sum_over_steps(self.add_to_dv, self.dv, 1),
+            lambda: self.sum_over_steps(self.add_to_dk, self.dk, self.scale),
+        )
 
     def sum_over_steps(
         self, add: Callable[[Sweep, Ref, jax.Array], None], gradient: Ref, scale: float
