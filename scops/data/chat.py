@@ -64,7 +64,7 @@ class Transcriber:
         transcripts: list[Transcript] = []
         last, reply, is_full, is_over = 0, "", False, False
         for index in replies:
-            # A prompt that is too long can shrink at the next question, which ends the reasoning.
+            # A prompt that is too long may shrink at the next question, which drops reasoning.
             follows_question = messages[index - 1]["role"] == "user"
             if is_over or (is_full and not follows_question):
                 if len(transcripts[-1].targets) <= 1:
@@ -110,10 +110,10 @@ class Transcriber:
 
     def _reply(self, chat: ChatFormat, message: Message, after_tool: bool) -> str:
         """What the model must write after its prompt, through the token that stops it."""
+        turn = chat.turn([message], after_tool)
         cue, addition, opening, closing = chat.layout(after_tool)
         if closing is None:
             raise UserError("the chat template leaves out the assistant's text.")
-        turn = chat.turn([message], after_tool)
         self._require_all_of(message, turn, chat, after_tool)
         content = message["content"]
         end_of_turn = self._end_of_turn(closing)
@@ -125,7 +125,7 @@ class Transcriber:
             said = (said or content + end_of_turn).removeprefix(cue.removeprefix(opening))
             return _after_think_tag(cue + addition, said)
         if not turn.startswith(cue):
-            raise _out_of_reach(cue)
+            raise _out_of_reach(cue, "`tool_calls`" if "tool_calls" in message else "the reply")
 
         turn = turn.removeprefix(cue)
         if END_OF_THOUGHT in addition and END_OF_THOUGHT in turn and not turn.startswith(addition):
@@ -223,7 +223,7 @@ def _after_think_tag(prompt_end: str, said: str) -> str:
     return said if END_OF_THOUGHT in said else f"\n{END_OF_THOUGHT}\n\n{said}"
 
 
-def _out_of_reach(prompt_end: str) -> UserError:
+def _out_of_reach(prompt_end: str, what: str = "the reply") -> UserError:
     return UserError(
-        f"the reply could never be generated, since the chat template's prompt ends {prompt_end!r}."
+        f"{what} could never be generated, since the chat template's prompt ends {prompt_end!r}."
     )

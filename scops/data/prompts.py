@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 from scops.data.files import DataFile
 from scops.data.rows import json_rows
-from scops.data.shapes import KNOWN_FIELDS, NAMES, RowShapes
+from scops.data.shapes import CONTEXT, NAMES, RowShapes
 from scops.errors import UserError
-from scops.text.conversation import Conversation
+from scops.text.conversation import TEMPLATE_KWARGS, TOOLS, Conversation
 from scops.text.encoding import name_unless_unicode
 from scops.text.values import as_flag, is_blank, normal_name, present
 
 OPENS_AN_OBJECT = re.compile(r'\s*\[?\s*\{\s*"')
+# Without one of these, a row's `prompt` is a text to continue.
+OF_A_CHAT = {*NAMES["prompt"], *NAMES["system"], *CONTEXT, *TOOLS, *TEMPLATE_KWARGS} - {"prompt"}
+OF_A_CHAT |= {"chat_template_kwargs", "history", "thinking"}
 
 
 class PromptRow(NamedTuple):
@@ -70,8 +73,8 @@ def _interpret(row: Any, shapes: RowShapes) -> str | Conversation:
     if not shapes.match([*fields, "response"]):
         found = ", ".join(fields) or "no fields"
         raise UserError(f'expected a "prompt" or "messages", but found {found}')
-    known = {name for name in fields.keys() & KNOWN_FIELDS if not is_blank(fields[name])}
-    if known <= {"prompt", "label"} and not isinstance(fields.get("prompt", []), list | tuple):
+    is_chat = any(not is_blank(fields.get(name)) for name in OF_A_CHAT)
+    if not is_chat and not isinstance(fields.get("prompt", []), list | tuple):
         return shapes.interpret({"text": fields["prompt"]})
     return shapes.interpret(fields | {NAMES["response"][0]: []})
 

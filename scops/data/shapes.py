@@ -17,7 +17,6 @@ from scops.text.remarks import Remarks
 from scops.text.values import as_flag, as_list, as_text, is_blank, normal_name, present
 
 Row = dict[str, Any]
-BrokenRow, Message = UserError, Row
 
 # The names that each part of a row goes by, the preferred one first.
 NAMES = {
@@ -131,7 +130,8 @@ class RowShapes:
         if is_message(rest):
             self._doubt("the row is one message. Put each conversation in a list, as `messages`.")
         for name in rest:
-            if name in (*NAMES["prompt"], *NAMES["response"]) and not _is_copy(rest[name], [text]):
+            is_prompt = name in NAMES["prompt"] and not _is_copy(rest[name], [text])
+            if is_prompt or name in NAMES["response"]:
                 self._doubt(f"`{name}` and `{column['text']}` may be one text or an exchange.")
         for name in (*VERDICTS, "role", "from"):  # Beside a text, they are its class or author.
             rest.pop(name, None)

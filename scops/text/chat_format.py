@@ -1,5 +1,6 @@
 """How one chat template spells a conversation, found by rendering small stand-ins."""
 
+import contextlib
 import functools
 import json
 import re
@@ -104,11 +105,11 @@ class ChatFormat:
         return self.render([*before, *messages], self._probe_tools, cue=cue).partition(mark)[2]
 
     def _layout(self, after_tool: bool) -> Layout:
-        cue = self.turn([], after_tool, cue=True)
-        try:
+        cue = answered = ""
+        # A template may refuse the stand-ins, and yet render the prompts that it is made for.
+        with contextlib.suppress(UserError):
+            cue = self.turn([], after_tool, cue=True)
             answered = self.turn([{"role": "assistant", "content": ANSWER}], after_tool)
-        except UserError:  # A template for generation alone need not take a reply at the end.
-            answered = ""
         opening, found, closing = answered.partition(ANSWER)
         unasked = opening.removeprefix(cue) if found and opening.startswith(cue) else ""
         header = unasked.partition(START_OF_THOUGHT)[0]
@@ -141,10 +142,7 @@ class ChatFormat:
                 source = (
                     f"{{% if {name} is not defined %}}{setting}{{% endif %}}{{{{ '' }}}}{source}"
                 )
-        try:
-            addition = self.layout(False).addition
-        except UserError:  # A template that cannot be rendered here is passed on as it is.
-            return source
+        addition = self.layout(False).addition
         if header := re.split("\n?</think>|<think>", addition)[0]:
             source = source.removesuffix("\n")  # Jinja drops a template's last line end.
             source += f"{{{{ {_literal(header)} if add_generation_prompt else '' }}}}"

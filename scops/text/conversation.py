@@ -45,7 +45,7 @@ FLAGS = dict.fromkeys(("weight", "loss_weight", "loss_mask", "step_loss_mask", "
 FLAGS |= {"train": True, "training": True, "masked": False}
 UNCLEAR_FLAGS = ("mask", "train_detail", "loss_scale")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-READ_FROM_MESSAGE = {"role", "from", "content", "value", "refusal", *REASONING, *CALLS, *FLAGS}
+READ_FROM_MESSAGE = {"role", "content", *REASONING, *CALLS, *FLAGS}
 READ_FROM_ROW = {"chat_template_kwargs", *TOOLS, *TEMPLATE_KWARGS, *FLAGS, *UNCLEAR_FLAGS, *MEDIA}
 
 
@@ -144,12 +144,13 @@ def _role_name(item: Any) -> str:
 def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
     """One message, after any results that it holds as parts."""
     fields = present(item, what)
-    if not isinstance(written_role := fields.get("role", fields.get("from")), str):
+    written_role = fields.pop("role") if "role" in fields else fields.pop("from", None)
+    if not isinstance(written_role, str):
         raise UserError(f"{what} has no `role`.")
     _refuse_unreadable(fields, what, remarks)
     role = ROLES.get(_role_name(item), written_role)  # The template may know a role of its own.
-    content = fields.get("content", fields.get("value"))
-    content = fields.get("refusal", content) if is_blank(content) else content
+    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
+    content = content or fields.pop("refusal", content)
     calls = [call for key in CALLS for call in read_calls(fields.get(key), f"`{key}` of {what}")]
     thoughts = [as_text(fields[key], f"`{key}` of {what}") for key in REASONING if fields.get(key)]
 
@@ -172,9 +173,8 @@ def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
 
     read = read_result if role == "tool" else as_text
     message = {"role": role, "content": "" if content is None else read(content, what)}
-    for name, value in item.items():
-        if normal_name(name) in fields.keys() - READ_FROM_MESSAGE:
-            message[name] = value
+    others = fields.keys() - READ_FROM_MESSAGE
+    message |= {name: value for name, value in item.items() if normal_name(name) in others}
     if thoughts:
         message["reasoning_content"] = thoughts[0]
     if calls:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, decoders
 
 from scops.errors import UserError
+from scops.text.added_tokens import byte_level_decoder
 from scops.text.json_file import read_json, read_text
 from scops.text.values import as_object
 
@@ -49,6 +50,11 @@ def read_tokenizer_files(folder: Path) -> dict[str, Any]:
     generation = read_json(folder / "generation_config.json", optional=True)
     _add_listed_tokens(backend, settings, folder / "tokenizer_config.json")
     backend = _with_verbatim_special_tokens(backend)
+    if isinstance(backend.decoder, decoders.ByteLevel):
+        added = (token.content for token in backend.get_added_tokens_decoder().values())
+        backend.decoder = byte_level_decoder(
+            token for token in added if backend.model.token_to_id(token) is None
+        )
     starts = _special_ids("bos", folder, settings, backend)
     stops = _special_ids("eos", folder, settings, backend)
     if "bos_token" in settings and not settings["bos_token"]:
@@ -59,7 +65,7 @@ def read_tokenizer_files(folder: Path) -> dict[str, Any]:
         for key, token in named.items()
         if isinstance(token, str) and backend.token_to_id(token) is not None
     }
-    templates = _read_templates(folder, settings)
+    templates = read_templates(folder)
     return {
         "backend": backend,
         "chat_template": templates.pop("default", None),
@@ -219,18 +225,17 @@ def _listed_ids(path: Path, key: str, backend: tokenizers.Tokenizer) -> list[int
     return list(map(int, ids))
 
 
-def _read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+def read_templates(folder: Path) -> dict[str, str]:
     """By name. Files of their own come first, then the tokenizer's config, then a processor's."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (path := folder / "chat_template.jinja").exists():
         files["default"] = path
     templates = {name: read_text(path) for name, path in files.items()}
     if "default" not in files:
-        origin = folder / "tokenizer_config.json"
-        if not settings.get("chat_template") and (folder / "chat_template.json").exists():
-            origin = folder / "chat_template.json"
-            settings = read_json(origin)
-        templates = _listed_templates(settings.get("chat_template"), origin) | templates
+        for origin in folder / "tokenizer_config.json", folder / "chat_template.json":
+            if listed := read_json(origin, optional=True).get("chat_template"):
+                templates = _listed_templates(listed, origin) | templates
+                break
     return {name: source for name, source in templates.items() if source}
 
 

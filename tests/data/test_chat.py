@@ -15,6 +15,7 @@ from scops.data.packing import pack
 from scops.errors import UserError
 from scops.text import Tokenizer
 from scops.text.template import CHATML
+from tests.data.chat_examples import conversation, examples, replies
 
 # Small templates, each with the trait of a family that makes its targets hard to find.
 ASSISTANT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -34,14 +35,18 @@ ALWAYS_PROMPTS = HEADERS + "{{ '<|start_header_id|>assistant<|end_header_id|>\n\
 QWEN_3 = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% set thought, _, answer = m.content.rpartition('</think>\n\n') %}"
-    "{% if loop.last and m.role == 'assistant' %}"
-    "<think>\n{{ m.reasoning_content or thought.removeprefix('<think>').strip() }}\n</think>\n\n{% endif %}"
+    "{% if loop.last and m.role == 'assistant' %}<think>\n"
+    "{{ m.reasoning_content or thought.removeprefix('<think>').strip() }}\n</think>\n\n{% endif %}"
     "{{ answer }}<|im_end|>\n{% endfor %}"
 )
-NO_THOUGHTS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+NO_THOUGHTS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+)
 MOVING_SYSTEM = (
     "{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
-    "[INST]{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "[INST]{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
+    "{{ m.content }}[/INST]"
     "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
 )
 TEMPLATES = {
@@ -60,33 +65,6 @@ TEMPLATES = {
 }
 
 
-def conversation(*contents, system=None):
-    turns = [
-        {"role": ("user", "assistant")[index % 2], "content": text}
-        for index, text in enumerate(contents)
-    ]
-    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
-
-
-def examples(dataset):
-    """Each packed example's ids and target flags."""
-    batch = next(dataset.batches(dataset.rows))
-    assert not batch.mask[batch.segment_ids < 0].any()
-    for tokens, targets, mask, positions, segments in zip(*batch, strict=True):
-        for segment in range(segments.max() + 1):
-            own = segments == segment
-            assert positions[own].tolist() == list(range(own.sum()))
-            assert tokens[own][1:].tolist() == targets[own][:-1].tolist()
-            yield [int(tokens[own][0]), *targets[own].tolist()], [False, *mask[own].tolist()]
-
-
-def replies(dataset, tokenizer):
-    """For each run of targets, the ids before it and its own text."""
-    for ids, flags in examples(dataset):
-        for start, end in np.flatnonzero(np.diff([False, *flags, False])).reshape(-1, 2):
-            yield ids[:start], tokenizer.decode(ids[start:end])
-
-
 @pytest.mark.parametrize("adds_bos", [False, True])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_targets_are_the_replies_in_the_context_of_generation(
@@ -94,7 +72,7 @@ def test_targets_are_the_replies_in_the_context_of_generation(
 ):
     template, end = TEMPLATES[name]
     tokenizer = byte_tokenizer(template, adds_bos=adds_bos)
-    # Replies that also stand in a prompt and in the template's own words, where a search would find them first.
+    # Replies that a search would find first in a prompt, or in the template's own words.
     answers = ["yes", "assistant", "🦉\n\nsûr"]
     row = conversation("yes", answers[0], "assistant", answers[1], "?", answers[2], system="yes")
     found = list(replies(load(write("a.jsonl", [row]), tokenizer, 1024), tokenizer))
@@ -211,7 +189,7 @@ def test_tool_calls_are_learned_or_refused_but_never_left_out(write, load, byte_
 
 
 def test_smollm2_agrees_with_transformers(write, load, smollm2, transformers):
-    """Its padding, EOS and end of turn are one id, and its template has a default system prompt."""
+    """Its padding, EOS and end of turn are one id, and it has a default system prompt."""
     tokenizer = Tokenizer.load(smollm2)
     row = conversation("Count.", "1, 2\n\n3.", "Again!", "One, two.")
     [(ids, flags)] = examples(load(write("a.jsonl", [row]), tokenizer))

@@ -1,4 +1,4 @@
-"""However rows are shaped and saved, they give the same tokens; a broken one is named by its line."""
+"""Rows give the same tokens however they are shaped and saved. A broken one is named."""
 
 import csv
 import gzip
@@ -226,7 +226,7 @@ def call(arguments):
 
 
 def test_tool_calls_reach_the_template_as_objects_however_they_were_saved(write):
-    """OpenAI's arguments are JSON in a string, and Parquet gives every call the arguments of all the others."""
+    """OpenAI's arguments are JSON in a string. Parquet gives each call those of all the others."""
     arguments = [{"city": "Zürich"}, {"days": [{"from": 1}, {"to": 2}]}, {}]
     for path in (
         write("objects.jsonl", [calling(call(each)) for each in arguments]),
@@ -326,3 +326,38 @@ def test_an_odd_row_is_read_or_refused_but_never_crashes(write, row):
         assert values(write("rows.jsonl", [row]))
     except UserError as error:
         assert "rows.jsonl" in str(error)
+
+
+SENTENCES = {
+    "cp1251": "Сова охотится ночью, а днём она спит в дупле старого дуба.",  # noqa: RUF001
+    "cp932": "ふくろうは夜に飛びます。昼のあいだは、古い木の穴の中で眠っています。",
+    "cp1252": "L\u2019été, la chouette chasse près de la forêt où elle a été élevée.",
+}
+
+
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_a_file_that_is_not_unicode_is_named_on_every_run(write, load, caplog, encoding):
+    clean = load(write("clean.txt", SENTENCES[encoding])).fingerprint
+    assert not caplog.text
+    path = write("a.txt", SENTENCES[encoding].encode(encoding))
+    assert load(path).fingerprint == load(path).fingerprint == clean
+    assert caplog.text.count("a.txt is not Unicode, and is read as ") == 2
+
+
+def test_a_given_encoding_overrides_detection(write, load, stream, tokenizer, caplog):
+    path = write("a.txt", b"caf\xe9")
+    for encoding in "cp1251", "Latin-1":
+        text = tokenizer.decode(stream(load(path, encoding=encoding)))
+        assert text == b"caf\xe9</s>".decode(encoding)
+    assert "read as cp1251" in caplog.text
+    with pytest.raises(UserError, match="not valid Unicode"):
+        load(path, encoding="UTF8")
+    with pytest.raises(UserError, match="base64"):
+        load(path, encoding="base64")
+
+
+@pytest.mark.parametrize(
+    "text", ["\x1b[31mré\x1b[0m", "GIF89a é", "~{<:Ky2;S{#,~}", "a" * (1 << 20) + "é"], ids=len
+)
+def test_utf8_that_looks_like_something_else_is_utf8(write, text):
+    assert "".join(piece.text for piece in values(write("a.txt", text))) == text

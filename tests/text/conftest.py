@@ -7,7 +7,7 @@ from scops.text import Tokenizer
 
 @pytest.fixture(scope="session")
 def byte_tokenizer():
-    """Makes a tokenizer of single bytes, with <s> at 256, </s> at 257, and further special tokens after them."""
+    """Makes a tokenizer of single bytes, then <s> at 256, </s> at 257 and the `special` tokens."""
 
     def make(template=None, *, adds_bos=False, special=()):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -12,7 +12,8 @@ DIALECT = """{{ bos_token }}
     {% if message.role == 'system' %}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% if message.role == 'assistant' %}
-        {% generation %}{{ message.content.split('</think>')[-1] | trim }}{{ eos_token }}{% endgeneration %}
+        {% generation %}{{ message.content.split('</think>')[-1] | trim }}
+        {{- eos_token }}{% endgeneration %}
     {% else %}
         {{- message | tojson }} {{ message | tojson(indent=2) }}
     {% endif %}
@@ -54,7 +55,8 @@ def test_transformers_renders_a_saved_template_as_we_do(byte_tokenizer, transfor
         ("{{ 'x' * 10**10 }}", "more memory"),
         ("{{ 'x'.center(10**10) }}", "more memory"),
         (
-            "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "{% set n = namespace(s='x') %}"
+            "{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
             "more memory",
         ),
         ("{{ 'x' * 10**7 }}", "far more than the conversation"),

@@ -199,3 +199,37 @@ def test_smollm2_has_the_recorded_ids(smollm2, shared):
     chat = expected["default_system"]
     assert tokenizer.encode_chat(chat["messages"], add_generation_prompt=True) == chat["prompt_ids"]
     assert tokenizer.stop_ids == (2,)
+
+
+def test_what_an_export_needs_survives_saving_and_leaves_the_fingerprint(byte_tokenizer, tmp_path):
+    plain = byte_tokenizer("{{ unk_token }}{{ style }}", special=["<unk>"])
+    full = dataclasses.replace(
+        plain,
+        named_templates={"tool_use": "tools"},
+        template_defaults={"style": "terse"},
+        special_tokens={"unk_token": "<unk>"},
+        generation_defaults={"temperature": 0.6},
+        extra_config={"model_max_length": 99},
+        gguf_metadata={"tokenizer.ggml.fim_pre_token_id": 7},
+    )
+    assert full.render_chat(HELLO, add_generation_prompt=False) == "<unk>terse"
+    full.save(tmp_path)
+    for copy in Tokenizer.load(tmp_path), pickle.loads(pickle.dumps(full)):
+        assert dataclasses.replace(copy, backend=full.backend) == full
+        assert copy.fingerprint == plain.fingerprint
+    assert full.with_template("other").template_for(tools=[{}]) == "other"
+
+
+def test_the_template_files_of_a_multimodal_folder(byte_tokenizer, tmp_path):
+    byte_tokenizer().save(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "plain"}')
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    loaded = Tokenizer.load(tmp_path)
+    assert [loaded.template_for(tools) for tools in (None, [{}])] == ["plain", "tools"]
+
+
+def test_an_added_token_decodes_as_it_is_spelled(byte_tokenizer, tmp_path):
+    byte_tokenizer(special=["<|café|>"]).save(tmp_path)
+    loaded = Tokenizer.load(tmp_path)
+    assert loaded.decode(loaded.encode("é<|café|>")) == "é<|café|>"
