@@ -10,6 +10,7 @@ import difflib
 import re
 import types
 import typing
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -249,7 +250,7 @@ def _respelled(kind: Any, node: Node, key: str) -> Any:
         return None
     if key in _VERBATIM:
         return node.value
-    text = node.value.strip().lower()
+    text = unicodedata.normalize("NFKC", node.value).strip().lower()
     if kind is int and re.fullmatch(r"\d+\.000", text):  # It may well mean thousands.
         raise SettingError(key, f"must be a whole number, not {text!r}")
     with contextlib.suppress(ValueError):

@@ -76,8 +76,9 @@ def test_a_file_gives_typed_values_and_defaults(load):
         CLEAN.replace("[q_proj, v_proj]", "q_proj, v_proj"),
         CLEAN.replace("optimizer:\n  lr", "optimizer.lr"),
         f"---\n{CLEAN}checkpoint:\n",
+        CLEAN.replace("true", "\uff54\uff52\uff55\uff45"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_how_a_file_was_saved_changes_nothing(load, variant):
     assert load(variant) == load(CLEAN)
@@ -205,7 +206,7 @@ def test_any_edit_gives_a_config_or_a_user_error(tmp_path_factory, at, removed, 
 
 
 def test_recipes_load_by_name_and_survive_saving(load):
-    assert recipe_names() == ["124m", "1b", "lora", "qlora", "sft", "tiny"]
+    assert recipe_names() == ["124m", "1b", "hybrid", "lora", "qlora", "sft", "tiny"]
     for name in recipe_names():
         assert load(dump_config(load_config(name))) == load_config(name)
     with pytest.raises(UserError, match=r"neither a config file nor a recipe \(124m"):
