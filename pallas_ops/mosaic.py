@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import config as jax_config  # the project's one private import: see is_interpreted
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -34,11 +33,14 @@ def kernel(body: Callable[..., None], *, name: str, **launch: Any) -> Callable[.
 
 
 def is_interpreted() -> bool:
-    """Whether the kernel being traced will run in `plgpu.force_gpu_interpret_mode`.
+    """Whether the kernel being traced will run in `plgpu.force_gpu_interpret_mode`."""
+    return bool(_empty_kernel.trace().jaxpr.eqns[0].params["interpret"])
 
-    JAX has a public way to set this mode, but none to read it.
-    """
-    return jax_config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+@jax.jit
+def _empty_kernel() -> jax.Array:
+    """JAX has no public way to read the interpret mode, but a traced kernel records it."""
+    return pl.pallas_call(lambda out: None, jax.ShapeDtypeStruct((1,), jnp.int32))()
 
 
 def multiprocessors() -> int:

@@ -1,4 +1,4 @@
-"""One set of cases for every implementation: each test takes `backend`, and compares with float64."""
+"""One set of cases for every implementation: a test takes `backend`, and compares with float64."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ class Backend:
     implementation: str
 
     def check(self, function, arguments, oracle, tolerance):
-        """Hold each result of `function` to the oracle's, by relative error. "lowered" only lowers it for CUDA."""
+        """Hold each result to the oracle's, by relative error. "lowered" only lowers for CUDA."""
         if self.name == "lowered":
             lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
             assert "mosaic_gpu" in lowered.as_text()
@@ -37,7 +37,7 @@ class Backend:
 
 @contextlib.contextmanager
 def interpreter():
-    """Runs each kernel's own body on the CPU. A race or a read out of bounds raises, and unwritten memory is NaN."""
+    """Runs kernels on the CPU. A race or a read out of bounds raises; unwritten memory is NaN."""
     try:
         with plgpu.force_gpu_interpret_mode(
             plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
