@@ -37,6 +37,7 @@ from pallas_ops.mosaic import (
     Ref,
     Ring,
     multiprocessors,
+    not_hoisted,
     set_accumulator,
     store_through,
     swizzled,
@@ -131,12 +132,15 @@ class ForwardWorker(NamedTuple):
         """The online softmax of this consumer's queries. `weighted` sums their values."""
         last, count = self.key_blocks(tile)
         query = tile.block * BLOCK + me * ROWS
-        q = self.smem.q.at[self.rings.q.wait(done.tiles), pl.ds(me * ROWS, ROWS)]
+        q_slot = self.rings.q.wait(done.tiles)
 
         def scores_of(i: Index, earlier_weights: jax.Array | None = None) -> jax.Array:
             key = (last - i) * self.width
             all_past = earlier_weights is not None and self.width == BLOCK
             hide = self.mask.for_queries(tile.batch, query, key, self.width, all_past=all_past)
+            # A wide head's addresses would not fit in the registers beside its sums.
+            slot = q_slot if self.width == BLOCK else not_hoisted(q_slot)
+            q = self.smem.q.at[slot, pl.ds(me * ROWS, ROWS)]
             return hide(self.scores(me, q, done.turns + i, weighted, earlier_weights))
 
         def step(i: jax.Array, carry: Carry) -> Carry:
@@ -145,15 +149,15 @@ class ForwardWorker(NamedTuple):
             # ptxas would move the wait for the values above the softmax, but not across a barrier.
             weights = lax.optimization_barrier(weights)
             self.rescale(done.turns + i, weighted, rescale)
-            return weights.astype(q.dtype), softmax
+            return weights.astype(self.out.dtype), softmax
 
         softmax, weights, _ = Softmax.start(ROWS).update(scores_of(0), self.scale)
         self.rings.v.wait(done.turns)
-        weights, softmax = lax.fori_loop(1, count, step, (weights.astype(q.dtype), softmax))
+        weights, softmax = lax.fori_loop(1, count, step, (weights.astype(self.out.dtype), softmax))
         self.rings.q.release(done.tiles)
         self.add_values(done.turns + count - 1, weighted, weights)
         self.logsumexp[tile.batch, tile.head, pl.ds(query, ROWS)] = softmax.logsumexp()
-        result = softmax.normalize(weighted[...]).astype(q.dtype)
+        result = softmax.normalize(weighted[...]).astype(self.out.dtype)
         self.rings.v.release(done.turns + count - 1)
         self.store(me, result, head_rows(self.out, tile.batch, tile.head, query, ROWS))
         return done.after(count)

@@ -30,7 +30,6 @@ from pallas_ops.mosaic import (
     tiled,
 )
 
-BACKWARD_BLOCKS = 3  # on each multiprocessor
 STAGES = 2
 
 
@@ -128,7 +127,8 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array]:
     rows = Rows.of(total.shape)
     blocks = len(total) // rows.height
-    workers = min(blocks, BACKWARD_BLOCKS * multiprocessors())
+    resident = 3 if rows.width <= 4096 else 2  # the blocks whose registers fit a multiprocessor
+    workers = min(blocks, resident * multiprocessors())
     streamed = [total, d_normed] if d_total is None else [total, d_normed, d_total]
 
     def body(streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, pipeline: Pipeline) -> None:

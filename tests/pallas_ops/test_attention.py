@@ -35,11 +35,11 @@ CASES = {
     "packed": Case(400, dim=128, heads=1, segments="documents"),
     "shuffled_ids": Case(200, heads=1, causal=False, segments="shuffled"),
     "scores_below_minus_89": Case(130, heads=1, keys=260, causal=False, offset=-128),
-    "window": Case(300, heads=1, window=70),
     "wide_packed": Case(130, dim=256, segments="documents"),
 }
-# Marked slow, because each takes the interpreter half a minute.
+# Marked slow, because each takes the interpreter 15 to 30 seconds.
 SLOW = {
+    "window": Case(300, heads=1, window=70),
     "wide_window": Case(257, dim=256, heads=1, window=66, dtype=jnp.float16),
     "wide_unmasked": Case(70, dim=256, heads=1, keys=130, causal=False, offset=-128),
 }
