@@ -1,6 +1,5 @@
 """The layers that hold parameters. A matrix is [outputs, inputs], dense or packed."""
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -101,7 +100,7 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     implementation = layers[0].spec.kernels.implementation("matmul")
     matrices = [layer.weight for layer in layers]
     products = weights.matmuls(x, matrices, implementation=implementation)
-    inputs = list(itertools.accumulate(layers[1:], lambda x, _: x.copy(), initial=x))
+    inputs = weights.fan_out(x, len(layers))
     return [layer.finish(x, y) for layer, x, y in zip(layers, inputs, products, strict=True)]
 
 

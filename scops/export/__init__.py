@@ -1,16 +1,14 @@
 """Write a model or its adapter in another tool's format."""
 
+import dataclasses
 from pathlib import Path
 
 from scops.errors import UserError
-from scops.export.destination import base_locations, check_destination, is_gguf_name, staged
-from scops.export.weights import matrix_kinds
-from scops.export.writers import (
-    write_gguf_adapter,
-    write_gguf_model,
-    write_hf_model,
-    write_peft_adapter,
-)
+from scops.export.destination import check_destination, is_gguf_name, staged
+from scops.export.folders import adapter_folder, model_folder
+from scops.export.gguf_files import adapter_gguf, model_gguf
+from scops.export.origin import base_location, find_original, lineage
+from scops.export.weights import matrices_among, merged_weights
 from scops.formats.dtypes import SHORT_NAMES
 from scops.formats.loaded import LoadedModel
 from scops.formats.quantize import MIXES
@@ -31,19 +29,22 @@ def export_model(
     """Write a GGUF file if `out` ends in .gguf, and otherwise a folder. Returns its type."""
     out = Path(out).expanduser()
     target = parse_target(quantize or _default_target(model, out, adapter_only), out, adapter_only)
-    check_destination(out, force=force, sources=base_locations(model.source))
+    bases = [base_location(run, kept.base) for run, kept in lineage(model.source) if kept.base]
+    check_destination(out, force=force, sources=[model.source, *bases])
     if adapter_only and model.lora is None:
         raise UserError(
             f"{model.source} has no adapter to export: "
             "it is not a LoRA run, and no --adapter was given"
         )
+    # Whatever the format cannot hold is refused here, before anything is written.
+    arguments = model, target, find_original(model)
     if is_gguf_name(out):
-        write = write_gguf_adapter if adapter_only else write_gguf_model
+        write = (adapter_gguf if adapter_only else model_gguf)(*arguments).write
     else:
-        write = write_peft_adapter if adapter_only else write_hf_model
+        write = (adapter_folder if adapter_only else model_folder)(*arguments).write
     try:
         with staged(out, force=force) as draft:
-            write(model, draft, target)
+            write(draft)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror or error}") from None
     return target
@@ -69,7 +70,8 @@ def parse_target(name: str, out: Path, adapter_only: bool) -> str:
 def _default_target(model: LoadedModel, out: Path, adapter_only: bool) -> str:
     if adapter_only:
         return "f32"
-    kinds = {kind.lower() for kind in matrix_kinds(model).values()}
+    config, weights = merged_weights(dataclasses.replace(model, lora=None))
+    kinds = {matrix.stored_kind.lower() for matrix in matrices_among(weights, config).values()}
     if is_gguf_name(out):  # f16's three more bits keep more of a small adapter.
         return "bf16" if kinds == {"bf16"} and model.lora is None else "f16"
     # transformers computes in the type that it finds, and some models' activations overflow f16.

@@ -22,15 +22,23 @@ VALUE_TYPES = {
 
 
 def write_gguf(
-    path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor]
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Mapping[str, PendingTensor],
+    types: Mapping[str, gguf.GGUFValueType],
 ) -> None:
+    """A key that `types` leaves out gets the type that llama.cpp expects of such a value."""
     writer = gguf.GGUFWriter(path, metadata[gguf.Keys.General.ARCHITECTURE])
     for key, value in metadata.items():
-        if key != gguf.Keys.General.ARCHITECTURE:
+        if isinstance(value, np.ndarray | list) and not len(value):
+            continue  # The library writes no empty array.
+        if isinstance(value, np.ndarray):
+            items = gguf.GGUFValueType[value.dtype.name.upper()]
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, items)
+        elif key != gguf.Keys.General.ARCHITECTURE:
             is_negative = type(value) is int and value < 0
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.INT32 if is_negative else VALUE_TYPES[type(value)]
-            )
+            usual = gguf.GGUFValueType.INT32 if is_negative else VALUE_TYPES[type(value)]
+            writer.add_key_value(key, value, types.get(key, usual))
     for name, tensor in tensors.items():
         kind = gguf.GGMLQuantizationType[tensor.kind]
         writer.add_tensor_info(
@@ -69,7 +77,7 @@ def _append_data(path: Path, tensors: Mapping[str, PendingTensor], alignment: in
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % alignment))
         for tensor in queue:
-            data = np.ascontiguousarray(tensor.compute()).view(np.uint8)
+            data = np.ascontiguousarray(tensor.compute()).reshape(-1).view(np.uint8)
             assert data.nbytes == tensor.nbytes
             file.write(data.data)
             file.write(bytes(-data.nbytes % alignment))

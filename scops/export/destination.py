@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scops.atomic import draft_of, flush, publish
 from scops.errors import UserError
-from scops.store.record import CHECKPOINTS, TOKENIZER, RunRecord, is_run
+from scops.store.record import CHECKPOINTS, TOKENIZER, is_run
 
 # A folder is a model or an adapter only while it has one of these.
 CONFIGS = ("config.json", "adapter_config.json")
@@ -21,23 +21,13 @@ STALE = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 
 
 def is_gguf_name(out: Path) -> bool:
     return out.suffix.lower() == ".gguf"
-
-
-def base_locations(source: str) -> list[str]:
-    """Where the weights under an adapter are: a LoRA run's base, and for anything else the model itself."""
-    if (
-        not is_run(Path(source))
-        or not (record := RunRecord.read(Path(source))).lora
-        or not record.base
-    ):
-        return [source]
-    moved = [str((Path(source) / record.base.relative).resolve())] if record.base.relative else []
-    return [path for path in moved if Path(path).exists()] + [record.base.source]
 
 
 def check_destination(out: Path, *, force: bool, sources: Iterable[str] = ()) -> None:
@@ -85,5 +75,7 @@ def _replace_files(draft: Path, folder: Path) -> None:
         for path in folder.glob(pattern):
             path.unlink()
     for path in sorted(files, key=lambda path: path.name in CONFIGS):
-        path.replace(folder / path.name)
+        place = folder / path.relative_to(draft)
+        place.parent.mkdir(exist_ok=True)
+        path.replace(place)
     flush(folder)

@@ -7,8 +7,9 @@ from typing import Any
 from gguf import TokenType
 
 from scops.errors import UserError
+from scops.formats.adapters.gguf import TEMPLATE
 from scops.formats.gguf.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_name
-from scops.formats.gguf.tokenizer import SPACE, STOP_NAMES
+from scops.formats.gguf.tokenizer import SAMPLING, SPACE, STOP_NAMES
 from scops.text.tokenizer import BYTE_TOKEN, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -53,8 +54,24 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
         "add_eos_token": tokenizer.encode("a")[-1:] == [tokenizer.eos_id] != plain[-1:],
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
-    metadata["tokenizer.chat_template"] = tokenizer.chat_template
-    return {key: value for key, value in metadata.items() if value is not None}
+    metadata |= _templates(tokenizer) | _sampling(tokenizer)
+    known = {key: value for key, value in metadata.items() if value is not None}
+    return {**known, **tokenizer.gguf_metadata}
+
+
+def _templates(tokenizer: Tokenizer) -> dict[str, Any]:
+    named = {f"{TEMPLATE}.{name}": source for name, source in tokenizer.named_templates.items()}
+    names = list(tokenizer.named_templates) or None
+    return {TEMPLATE: tokenizer.chat_template, "tokenizer.chat_templates": names, **named}
+
+
+def _sampling(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The defaults that llama.cpp serves the model with."""
+    return {
+        f"general.sampling.{SAMPLING[key]}": int(value) if key == "top_k" else float(value)
+        for key, value in tokenizer.generation_defaults.items()
+        if key in SAMPLING and type(value) in (int, float)
+    }
 
 
 def _byte_level(tokenizer: Tokenizer, state: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """The type that each weight is exported in, and its values in that type, the adapter merged."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import jax
@@ -12,12 +13,18 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
+from model import ModelConfig
+from model.families.layout import Layout
+from model.lora import EMBEDDING, HEAD
 from pallas_ops import QuantizedWeight
 from pallas_ops.weights import Weight, dense
 from scops.errors import UserError
+from scops.formats.adapters.contents import FactorFormat
 from scops.formats.loaded import LoadedModel
-from scops.formats.parameters import FLOATS, ParamPath, Shape
-from scops.formats.quantize import MIXES, kind_in_mix, quantize_matrix
+from scops.formats.parameters import FLOATS, ParamPath, Shape, StoredTensor
+from scops.formats.quantize import ENCODERS, MIXES, kind_in_mix, quantize_matrix
+
+AS_IT_IS = Layout()
 
 
 class PendingTensor(NamedTuple):
@@ -28,11 +35,13 @@ class PendingTensor(NamedTuple):
     compute: Callable[[], np.ndarray]
 
     @classmethod
-    def of(cls, values: Weight | np.ndarray, kind: str, name: str) -> "PendingTensor":
-        return cls(kind, values.shape, partial(_encode, values, None, kind, name))
+    def copy_of(cls, tensor: StoredTensor) -> "PendingTensor":
+        return cls(tensor.kind, tensor.shape, lambda: tensor.data)
 
     @property
     def nbytes(self) -> int:
+        if self.kind not in gguf.GGMLQuantizationType.__members__:  # copied from a folder
+            return self.compute().nbytes
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.kind]]
         return prod(self.shape) // block_size * block_bytes
 
@@ -51,78 +60,137 @@ class Update(NamedTuple):
         )
 
 
-def stored_kind(weight: Weight) -> str:
-    if isinstance(weight, QuantizedWeight):
-        return weight.kind
-    return next(kind for kind, dtype in FLOATS.items() if dtype == weight.dtype)
+class Rows(NamedTuple):
+    """What an adapter holds in place of some rows of a matrix."""
+
+    ids: np.ndarray
+    values: jax.Array
 
 
-def matrix_kinds(model: LoadedModel) -> dict[ParamPath, str]:
+class Merged(NamedTuple):
+    """A weight, and what the adapter does to it."""
+
+    name: str
+    weight: Weight | np.ndarray
+    update: Update | None = None
+    rows: Rows | None = None
+
+    @property
+    def stored_kind(self) -> str:
+        if isinstance(self.weight, QuantizedWeight):
+            return self.weight.kind
+        return next(kind for kind, dtype in FLOATS.items() if dtype == self.weight.dtype)
+
+    def pending(self, kind: str, layout: Layout = AS_IT_IS) -> PendingTensor:
+        shape = layout.file_shape(self.weight.shape)
+        if layout.encoding:  # It changes values, so it comes before they are rounded.
+            return Merged(self.name, layout.to_file(np.asarray(self.weight))).pending(kind)
+        return PendingTensor(kind, shape, lambda: layout.to_file(self._encode(kind)))
+
+    def _encode(self, kind: str) -> np.ndarray:
+        if kind not in FLOATS:
+            return self._blocks(kind)
+        values, is_finite = _rounded(self.weight, self.update, self.rows, FLOATS[kind])
+        if not is_finite:
+            or_large = ", or a value too large for f16, which bf16 would hold" * (kind == "F16")
+            raise UserError(f"cannot export {self.name}: it holds NaN or infinity{or_large}")
+        return np.asarray(values)
+
+    def _blocks(self, kind: str) -> np.ndarray:
+        weight = self.weight
+        if isinstance(weight, QuantizedWeight) and weight.kind == kind and self.update is None:
+            blocks = np.array(weight.to_ggml())
+            if self.rows:
+                blocks[self.rows.ids] = quantize_matrix(self.rows.values, kind, self.name)
+            return blocks
+        values, _ = _rounded(weight, self.update, self.rows, np.float32)
+        change = self.update.dense() if self.update and self.stored_kind not in FLOATS else None
+        return quantize_matrix(values, kind, self.name, change)
+
+
+def merged_weights(model: LoadedModel) -> tuple[ModelConfig, dict[ParamPath, Merged]]:
+    """Every weight that the model has, and its config once the adapter is a part of it."""
+    config = model.config
+    weights = {path: Merged("/".join(path), w) for path, w in flatten_dict(model.params).items()}
+    if model.lora is None:
+        return config, weights
+
+    adapter = flatten_dict(model.lora_params)
+    for path, values in adapter.items():
+        matrix = (*path[:-1], "weight")
+        if path[-1] == "rows":
+            weights[matrix] = weights[matrix]._replace(
+                rows=Rows(np.array(model.lora.tokens), values)
+            )
+        elif path[-1] not in ("a", "b"):
+            weights[path] = Merged("/".join(path), values)
+    if config.tied_embeddings and model.lora.unties:
+        config = dataclasses.replace(config, tied_embeddings=False)
+        weights.setdefault((HEAD, "weight"), weights[EMBEDDING, "weight"])
+    for (*module, leaf), b in adapter.items():
+        if leaf == "b" and np.asarray(b).any():
+            update = Update(adapter[*module, "a"], b, model.lora.scale)
+            weights[*module, "weight"] = weights[*module, "weight"]._replace(update=update)
+    return config, weights
+
+
+def factor_tensors(
+    model: LoadedModel, format: FactorFormat, target: str
+) -> dict[str, PendingTensor]:
+    """Each A and B, by its name in the file."""
     return {
-        path: stored_kind(weight)
-        for path, weight in flatten_dict(model.params).items()
-        if len(weight.shape) == 2
+        format.name(path): Merged(
+            "/".join(path), format.to_file(np.asarray(values), path, model.config)
+        ).pending(target.upper())
+        for path, values in flatten_dict(model.lora_params).items()
+        if path[-1] in ("a", "b")
     }
 
 
-def merged_tensors(
-    model: LoadedModel, target: str, vector_kind: str
-) -> dict[ParamPath, PendingTensor]:
-    """Every weight, with the matrices in the float type or the mix that `target` names."""
-    updates = _updates(model)
-    kinds = _choose_kinds(model, target)
-    tensors = {}
-    for path, weight in flatten_dict(model.params).items():
-        kind = kinds.get(path, vector_kind)
-        compute = partial(_encode, weight, updates.get(path), kind, "/".join(path))
-        tensors[path] = PendingTensor(kind, weight.shape, compute)
-    return tensors
+def matrices_among(
+    weights: Mapping[ParamPath, Merged], config: ModelConfig
+) -> dict[ParamPath, Merged]:
+    """Those that take the type asked for. In a GGUF the rest are float32."""
+    return {
+        path: merged
+        for path, merged in weights.items()
+        if len(merged.weight.shape) == 2 and not config.family.gguf.layout(path, config).float32
+    }
 
 
-def _choose_kinds(model: LoadedModel, target: str) -> dict[ParamPath, str]:
-    stored = matrix_kinds(model)
+def choose_kinds(
+    weights: Mapping[ParamPath, Merged], config: ModelConfig, target: str, is_labelled: bool
+) -> dict[ParamPath, str]:
+    """The GGML type of each weight. `is_labelled` says that the source calls itself `target`."""
+    matrices = matrices_among(weights, config)
+    kinds = dict.fromkeys(weights, "F32")
     if target not in MIXES:
-        return dict.fromkeys(stored, target.upper())
-    weights = flatten_dict(model.params)
+        return kinds | dict.fromkeys(matrices, target.upper())
+    stored = {path: merged.stored_kind for path, merged in matrices.items()}
     plans = {
-        mix: {path: kind_in_mix(mix, path, weights[path].shape[1], model.config) for path in stored}
+        mix: {
+            path: kind_in_mix(mix, path, m.weight.shape[1], config) for path, m in matrices.items()
+        }
         for mix in MIXES
     }
+    # Publishers vary a mix tensor by tensor. A source that has this mix keeps its own choices.
     agreement = {mix: len(plan.items() & stored.items()) for mix, plan in plans.items()}
-    # Publishers vary a mix by a few tensors. A source nearest to this mix keeps its own choices.
-    if agreement[target] == max(agreement.values()) > len(stored) / 2:
-        return plans[target] | {path: kind for path, kind in stored.items() if kind not in FLOATS}
-    return plans[target]
-
-
-def _updates(model: LoadedModel) -> dict[ParamPath, Update]:
-    if model.lora is None:
-        return {}
-    lora: dict[ParamPath, Any] = flatten_dict(model.lora_params)
-    return {
-        (*path[:-1], "weight"): Update(lora[*path[:-1], "a"], b, model.lora.scale)
-        for path, b in lora.items()
-        if path[-1] == "b" and np.asarray(b).any()
-    }
-
-
-def _encode(weight: Weight | np.ndarray, update: Update | None, kind: str, name: str) -> np.ndarray:
-    if isinstance(weight, QuantizedWeight) and weight.kind == kind and update is None:
-        return weight.to_ggml()
-    if kind not in FLOATS:
-        change = update.dense() if update and isinstance(weight, QuantizedWeight) else None
-        return quantize_matrix(_dense(weight, update, FLOATS["F32"])[0], kind, name, change)
-    values, is_finite = _dense(weight, update, FLOATS[kind])
-    if not is_finite:
-        too_large = ", or a value too large for f16, which bf16 would hold" if kind == "F16" else ""
-        raise UserError(f"cannot export {name}: it holds NaN or infinity{too_large}")
-    return np.asarray(values)
+    has_mix = is_labelled or agreement[target] == max(agreement.values()) > len(stored) / 2
+    for path, kind in stored.items():
+        is_unchanged = matrices[path].update is None and matrices[path].rows is None
+        keeps = has_mix if kind in ENCODERS else is_unchanged and kind not in FLOATS
+        kinds[path] = kind if keeps else plans[target][path]
+    return kinds
 
 
 @partial(jax.jit, static_argnames="dtype")
-def _dense(weight: Weight, update: Update | None, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    """Rounded once, after the merge."""
+def _rounded(
+    weight: Weight, update: Update | None, rows: Rows | None, dtype: DTypeLike
+) -> tuple[jax.Array, jax.Array]:
+    """Rounded once, after the merge; and whether the type holds every value."""
     values = dense(weight)
+    if rows is not None:
+        values = values.at[rows.ids].set(rows.values)
     if update is not None:
         values += update.dense()
     return values.astype(dtype), (jnp.abs(values) <= float(jnp.finfo(dtype).max)).all()

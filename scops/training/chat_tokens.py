@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from model import LoraConfig
+from model.lora import EMBEDDING, HEAD
 from pallas_ops.weights import Weight, take
 from scops.data import Dataset
 from scops.formats import LoadedModel
@@ -29,23 +31,32 @@ SAMPLED_ROWS = 8
 
 
 def warn_of_untrained_chat_tokens(
-    base: LoadedModel, tokenizer: Tokenizer, data: Dataset, mesh: Mesh | None = None
+    base: LoadedModel,
+    tokenizer: Tokenizer,
+    data: Dataset,
+    mesh: Mesh | None = None,
+    lora: LoraConfig | None = None,
 ) -> None:
     sample = data.batch(0, SAMPLED_ROWS)
     added = tokenizer.backend.get_added_tokens_decoder()
-    taught = sorted(added.keys() & set(sample.targets[sample.mask].tolist()))
+    name = EMBEDDING if base.config.tied_embeddings else HEAD
+    if lora and (lora.adapts(HEAD) or {name, HEAD} & set(lora.modules_to_save)):
+        return
+    frozen = added.keys() - set(lora.tokens if lora else ())
+    taught = sorted(frozen & set(sample.targets[sample.mask].tolist()))
     if not taught:
         return
-    head = base.params["embed_tokens" if base.config.tied_embeddings else "lm_head"]["weight"]
+    head = base.params[name]["weight"]
     distances = np.sort(everywhere(_distances(head, jnp.array(taught)), mesh), axis=0)
     has_twins = distances[TWINS] <= NEARNESS * np.median(distances, axis=0)
-    if untrained := [added[token].content for token in np.compress(has_twins, taught).tolist()]:
+    if untrained := np.compress(has_twins, taught).tolist():
         logger.warning(
             "%s seems never to have been trained on %s, and LoRA leaves the embeddings frozen, "
             "so the tuned model may never end its turn. Start from the model's Instruct version, "
-            "or train every weight (lora=null).",
+            "or train those rows too with 'lora.tokens=%s'.",
             base.source,
-            ", ".join(untrained),
+            ", ".join(added[token].content for token in untrained),
+            untrained,
         )
 
 

@@ -28,7 +28,7 @@ from scops.training.chat_tokens import warn_of_untrained_chat_tokens
 from scops.training.objective import SFT, Loss, Variables, own_objective
 from scops.training.optimizer import Optimizer, choose_optimizer
 from scops.training.placement import by_rows, make_mesh, own_rows, placed
-from scops.training.source import choose_tokenizer, load_source, model_shape, split_source
+from scops.training.source import starting_point
 from scops.training.step import Step, TrainState
 
 logger = logging.getLogger(__name__)
@@ -137,11 +137,9 @@ def prepare(
     dtype = resolve_dtype(config.train.dtype)
     mesh = make_mesh(config)
 
-    source = load_source(_at_base_checkpoint(config, saved), dtype, mesh)
-    tokenizer = choose_tokenizer(config, source, run_tokenizer(out) if resumes else None)
-    shape = model_shape(config, source, tokenizer)
-    lora = config.lora
-    frozen, inherited = split_source(config, source, mesh)
+    own_tokenizer = run_tokenizer(out) if resumes else None
+    start = starting_point(_at_base_checkpoint(config, saved), dtype, mesh, own_tokenizer)
+    source, tokenizer, shape, lora, frozen, inherited = start
     if config.model.chat_template:
         tokenizer = tokenizer.with_template(
             read_text(Path(config.model.chat_template).expanduser())
@@ -152,7 +150,7 @@ def prepare(
     if train.chat:
         tokenizer = tokenizer.for_chat(train.template_kwargs)
     if train.chat and source and lora:
-        warn_of_untrained_chat_tokens(source, tokenizer, train, mesh)
+        warn_of_untrained_chat_tokens(source, tokenizer, train, mesh, lora)
 
     steps = _count_steps(config, train)
     step = Step(

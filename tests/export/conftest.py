@@ -13,17 +13,17 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from model import LoraConfig
+from model.parameters import variable_shapes
 from scops.formats import load_model
-from scops.formats.parameters import parameter_shapes
 from tests.cli.conftest import scops  # noqa: F401
 
 LIGHT = "--threads", 1, "--fit", "off", "--no-warmup"
 
 
 @pytest.fixture(scope="session")
-def tiny(shared):
-    """Loads a reference model, once."""
-    return functools.cache(lambda name: load_model(shared / "models" / name))
+def tiny(tiny_model):
+    """Loads a tiny model, once."""
+    return functools.cache(lambda name: load_model(tiny_model(name)))
 
 
 @pytest.fixture(scope="session")
@@ -31,18 +31,38 @@ def adapted():
     """Gives a model a random adapter that is large enough to show any mistake in its layout."""
 
     def adapt(model, spread=0.05, **options):
-        lora, random, factors = LoraConfig(4, 6.0, **options), np.random.default_rng(0), {}
-        for (*layer, leaf), shape in parameter_shapes(model.config):
-            if leaf == "weight" and layer[-1] in lora.targets:
-                factors[*layer, "a"] = random.normal(0, spread, (lora.rank, shape[1])).astype(
-                    np.float32
-                )
-                factors[*layer, "b"] = random.normal(0, spread, (shape[0], lora.rank)).astype(
-                    np.float32
-                )
-        return dataclasses.replace(model, lora=lora, lora_params=unflatten_dict(factors))
+        lora = LoraConfig(4, 6.0, **options)
+        random = np.random.default_rng(0)
+        arrays = {
+            path: random.normal(len(shape) == 1, spread, shape).astype(np.float32)
+            for path, shape in variable_shapes(model.config, lora)["lora"].items()
+        }
+        return dataclasses.replace(model, lora=lora, lora_params=unflatten_dict(arrays))
 
     return adapt
+
+
+@pytest.fixture
+def open_folder(transformers, torch):
+    def load(folder, loader=transformers.AutoModelForCausalLM):
+        model, info = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        assert not any(info.values())  # Nothing is missing, left over or misshapen.
+        return model
+
+    return load
+
+
+@pytest.fixture
+def assert_same_logits(logits, torch):
+    """Of one of our models, and one of transformers' or peft's."""
+
+    def check(ours, theirs):
+        tokens = np.random.default_rng(0).integers(500, size=(2, 128))
+        tokens[:, 5:8] = 3, 7, ours.config.vocab_size - 1  # whose rows some adapters replace
+        expected = theirs(input_ids=torch.tensor(tokens)).logits.detach().numpy()
+        np.testing.assert_allclose(logits(ours, tokens), expected, rtol=0, atol=1e-3)
+
+    return check
 
 
 @pytest.fixture(scope="session")
@@ -81,12 +101,10 @@ class LlamaCpp:
         return json.loads(self.run("tokenize", model, text, "--ids").stdout)
 
     def perplexity(self, model, text, window, chunks, *options):
-        """Over the second half of each window. It is read from the saved logits: the log can lose its last lines."""
+        """Over the second half of each window, from the logits: the log may lose its last lines."""
         exact = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", *LIGHT
-        sizes, saved = (
-            ("-c", window, "-b", window, "--chunks", chunks),
-            self.text_file.with_name("logits"),
-        )
+        sizes = "-c", window, "-b", window, "--chunks", chunks
+        saved = self.text_file.with_name("logits")
         self.run("perplexity", model, text, *sizes, "--save-all-logits", saved, *exact, *options)
         tokens = np.fromfile(saved, np.int32, chunks * window, offset=20).reshape(chunks, window)
         targets = tokens[:, window // 2 + 1 :].ravel()

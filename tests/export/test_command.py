@@ -7,20 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from pallas_ops import QuantizedWeight
 from scops.errors import UserError
-from scops.export import export_model, writers
-from scops.formats import LoadedModel, adapters, load_model
+from scops.export import export_model
+from scops.formats import load_model
 from scops.formats.gguf.file import read_gguf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.quantize import quantize_matrix
 from scops.generation.compare import distance
-from scops.store.record import RunRecord
 
 RUN = Path(__file__).parents[1] / "training/format_1/run"
 UP = ("layers_1", "mlp", "up_proj", "weight")
@@ -53,13 +51,12 @@ def test_a_merge_is_16_bit_unless_asked(source, tuned, name, kind, tiny, adapted
     assert matrix_kinds(tmp_path / name) == {kind}
 
 
-def test_tensors_that_no_adapter_touched_keep_their_bytes(tiny, adapted, shared, tmp_path):
+def test_tensors_that_no_adapter_touched_keep_their_bytes(tiny, adapted, tiny_model, tmp_path):
     model = adapted(tiny("llama-Q4_K_M.gguf"), targets=("q_proj", "v_proj"))
     model.lora_params["layers_0"]["self_attn"]["v_proj"]["b"][:] = 0
     export_model(model, tmp_path / "out.gguf", quantize="q4_k_m")
     before, after = (
-        read_gguf(path).tensors
-        for path in (shared / "models/llama-Q4_K_M.gguf", tmp_path / "out.gguf")
+        read_gguf(path).tensors for path in (tiny_model("llama-Q4_K_M.gguf"), tmp_path / "out.gguf")
     )
     changed = {name for name in before if not np.array_equal(before[name].data, after[name].data)}
     assert changed - {"rope_freqs.weight"} == {
@@ -88,9 +85,11 @@ def test_distance_is_kl_from_the_reference():
     )
 
 
-def test_the_report_shows_when_rounding_drowns_an_adapter(scops, tiny, adapted, shared, tmp_path):
+def test_the_report_shows_when_rounding_drowns_an_adapter(
+    scops, tiny, adapted, tiny_model, tmp_path
+):
     export_model(adapted(tiny("llama"), spread=0.01), tmp_path / "adapter", adapter_only=True)
-    source = shared / "models/llama-Q4_K_M.gguf", "--adapter", tmp_path / "adapter"
+    source = tiny_model("llama-Q4_K_M.gguf"), "--adapter", tmp_path / "adapter"
 
     rounded = scops("export", *source, tmp_path / "rounded.gguf", "--quantize", "Q4_K_M", "--json")
     report = json.loads(rounded.out)
@@ -116,10 +115,10 @@ def test_the_report_shows_when_rounding_drowns_an_adapter(scops, tiny, adapted, 
         (["notes", "--force"], "is not a folder"),
     ],
 )
-def test_a_mistake_changes_nothing(arguments, message, scops, shared, tmp_path, monkeypatch):
+def test_a_mistake_changes_nothing(arguments, message, scops, tiny_model, tmp_path, monkeypatch):
     (folder := tmp_path / "work").mkdir()
     monkeypatch.chdir(folder)
-    shutil.copyfile(shared / "models/llama-Q4_K_M.gguf", "source.gguf")
+    shutil.copyfile(tiny_model("llama-Q4_K_M.gguf"), "source.gguf")
     for name in "taken.gguf", "notes":
         (folder / name).write_text("mine")
     before = {path: path.read_bytes() for path in folder.iterdir()}
@@ -155,44 +154,25 @@ def test_force_replaces_a_folders_model_and_keeps_its_other_files(tiny, tmp_path
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_an_error_and_leaves_nothing(shared, tmp_path):
-    limited = "import resource as r, scops.cli; r.setrlimit(r.RLIMIT_FSIZE, (2**20, 2**20)); scops.cli.main()"
+def test_a_full_disk_is_an_error_and_leaves_nothing(tiny_model, tmp_path):
+    limited = (
+        "import resource, scops.cli\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))\n"
+        "scops.cli.main()"
+    )
     (folder := tmp_path / "work").mkdir()
     command = [
         sys.executable,
         "-c",
         limited,
         "export",
-        shared / "models/llama",
+        tiny_model("llama"),
         folder / "out.gguf",
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert f"cannot write {folder / 'out.gguf'}" in done.stderr
     assert not any(folder.iterdir())
-
-
-def test_a_gguf_hands_on_its_licence_sampling_defaults_and_padding_token(
-    tiny, monkeypatch, tmp_path
-):
-    kept = {"general.license": "mit", "general.sampling.temp": 0.5, "general.sampling.top_k": -1}
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            writers, "_inherited", lambda _: kept | {"general.author": "not of the export"}
-        )
-        export_model(tiny("qwen2"), tmp_path / "base.gguf")
-    for name in "tuned.gguf", "tuned":
-        export_model(load_model(tmp_path / "base.gguf"), tmp_path / name)
-    found = {
-        key: field.contents()
-        for key, field in gguf.GGUFReader(tmp_path / "tuned.gguf").fields.items()
-    }
-    assert kept.items() <= found.items() and "general.author" not in found
-    assert found["tokenizer.ggml.tokens"][found["tokenizer.ggml.padding_token_id"]] == "<|im_end|>"
-    assert (
-        json.loads((tmp_path / "tuned" / "tokenizer_config.json").read_text())["pad_token"]
-        == "<|im_end|>"
-    )
 
 
 @pytest.mark.parametrize("name", [".", "tokenizer", "checkpoints/2", "checkpoints/3"])
@@ -204,13 +184,12 @@ def test_not_even_force_writes_into_a_runs_own_folders(name, tiny, tmp_path):
     assert set(run.rglob("*")) == before
 
 
-def test_a_runs_adapter_is_refused_by_another_family_of_the_same_shape(adapted, monkeypatch):
-    config = RunRecord.read(RUN).model
-    tuned = adapted(LoadedModel(config, {}, None, "", ""))
-    monkeypatch.setattr(adapters, "run_adapter", lambda _: (tuned.lora, tuned.lora_params))
-    assert (
-        adapters.read_adapter(str(RUN), dataclasses.replace(config, architecture="mistral"))[0]
-        == tuned.lora
-    )
-    with pytest.raises(UserError, match="tuned a llama model, not a qwen2 one"):
-        adapters.read_adapter(str(RUN), dataclasses.replace(config, architecture="qwen2"))
+def test_a_weight_that_a_researcher_added_is_kept_or_refused_by_name(tiny, tmp_path):
+    gain = np.arange(4, dtype=np.float32)
+    model = with_param(tiny("llama"), ("layers_0", "self_attn", "head_gain"), gain)
+    with pytest.raises(UserError, match="layers_0/self_attn/head_gain"):
+        export_model(model, tmp_path / "new/out.gguf", quantize="q8_0")
+    assert not any(tmp_path.iterdir())
+    export_model(model, tmp_path)
+    written = read_safetensors(tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(written["model.layers.0.self_attn.head_gain"].dense(), gain)

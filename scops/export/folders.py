@@ -1,0 +1,162 @@
+"""A model as a folder for transformers, and an adapter as one for peft."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flax.traverse_util import flatten_dict
+
+from model import ModelConfig
+from model.lora import EMBEDDING, HEAD
+from scops.errors import UserError
+from scops.export.containers import write_safetensors
+from scops.export.origin import (
+    Original,
+    base_location,
+    exported_tokenizer,
+    lineage,
+    warn_of_untouched,
+    with_changes,
+)
+from scops.export.weights import PendingTensor, factor_tensors, merged_weights
+from scops.formats.adapters.peft import PREFIX, peft_factors
+from scops.formats.dtypes import resolve_dtype
+from scops.formats.hf.config import config_to_hf
+from scops.formats.hf.layout import hf_name
+from scops.formats.hf.model import CONFIG, WEIGHTS
+from scops.formats.loaded import LoadedModel
+from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from scops.text import Tokenizer
+
+COMPANIONS = ("LICEN[SC]E*", "NOTICE*", "USE_POLICY*", "*processor_config.json")
+
+
+class Folder(NamedTuple):
+    config_name: str
+    config: dict[str, Any]
+    weights_name: str
+    tensors: dict[str, PendingTensor]
+    tokenizer: Tokenizer | None
+    copied: Sequence[Path] = ()
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir()
+        (folder / self.config_name).write_text(json.dumps(self.config, indent=2) + "\n")
+        for path in self.copied:
+            shutil.copyfile(path, folder / path.name)
+        if self.tokenizer:
+            self.tokenizer.save(folder)
+        write_safetensors(folder / self.weights_name, self.tensors)
+
+
+def model_folder(model: LoadedModel, target: str, original: Original | None) -> Folder:
+    config, weights = merged_weights(model)
+    tokenizer = exported_tokenizer(model.tokenizer, original)
+    dtype = resolve_dtype(target).name
+    # transformers 5 reads the first of these, and 4 the second.
+    settings = _settings(config, tokenizer) | {"dtype": dtype, "torch_dtype": dtype}
+    kinds = dict.fromkeys(weights, target.upper())
+    prefix = "model."
+    untouched = {}
+    copied = []
+    if original and not original.is_gguf:
+        origin = original.stored.origin
+        settings = _carried_settings(original, settings)
+        prefix = origin.prefix
+        untouched = {name: PendingTensor.copy_of(t) for name, t in origin.untouched.items()}
+        copied = [path for name in COMPANIONS for path in origin.path.glob(name) if path.is_file()]
+        for path, tensor in original.stored.tensors.items():
+            if (
+                len(tensor.shape) == 1 and tensor.kind == "F32"
+            ):  # as the delta rule's rates often are
+                kinds[path] = "F32"
+    else:
+        warn_of_untouched(original)
+    tensors = {
+        hf_name(path, prefix): weight.pending(kinds[path], config.family.hf.layout(path, config))
+        for path, weight in weights.items()
+    }
+    return Folder(CONFIG, settings, WEIGHTS, tensors | untouched, tokenizer, copied)
+
+
+def adapter_folder(model: LoadedModel, target: str, original: Original | None) -> Folder:
+    assert model.lora
+    lora = model.lora
+    config = model.config
+    if config.tied_embeddings and HEAD in lora.modules_to_save and lora.adapts(HEAD):
+        raise UserError(f"peft cannot both save and adapt a tied {HEAD}; export the model merged")
+    tensors = factor_tensors(model, peft_factors(config), target)
+    own = flatten_dict(model.lora_params)
+
+    # As peft does for a resized model, the embedding and head are stored whole if any row is new.
+    whole = {path for path in own if path[-1] not in ("a", "b", "rows")}
+    whole |= {(*path[:-1], "weight") for path in own if path[-1] == "rows"}
+    _, weights = merged_weights(model)
+    for path in sorted(whole):
+        *module, leaf = path
+        name = hf_name((*module, "base_layer", leaf) if (*module, "a") in own else path)
+        layout = config.family.hf.layout(path, config)
+        tensors[PREFIX + name] = weights[path]._replace(update=None).pending(target.upper(), layout)
+
+    # peft would untie an embedding that it saves, and cannot save a module that it adapts.
+    stays_tied = config.tied_embeddings and HEAD not in lora.modules_to_save
+    saved = {
+        hf_name(path[:-1])
+        for path in own
+        if path[-1] == "weight"
+        and (*path[:-1], "a") not in own
+        and not (stays_tied and path[0] == EMBEDDING)
+    }
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": _adapter_base(model),
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
+        "target_modules": sorted({path[-2] for path in own if path[-1] == "a"}),
+        "modules_to_save": sorted(saved) or None,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    tokenizer = exported_tokenizer(model.tokenizer, original)
+    return Folder(ADAPTER_CONFIG, settings, ADAPTER_WEIGHTS, tensors, tokenizer)
+
+
+def _adapter_base(model: LoadedModel) -> str:
+    """The nearest model down the line that has no adapter."""
+    source = model.source
+    for run, record in lineage(model.source):
+        if not (record.lora and record.base):
+            break
+        source = base_location(run, record.base)
+    return source
+
+
+def _settings(config: ModelConfig, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    try:
+        settings = config_to_hf(config)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    return settings | {
+        "bos_token_id": tokenizer and tokenizer.bos_id,
+        "eos_token_id": tokenizer and tokenizer.eos_id,
+    }
+
+
+def _carried_settings(original: Original, settings: dict[str, Any]) -> dict[str, Any]:
+    """The original's config.json. A multimodal one holds the model's as `text_config`."""
+    whole = dict(original.stored.origin.metadata)
+    whole.pop("auto_map", None)  # It names code, which is never copied.
+    before = _settings(original.stored.config, original.tokenizer)
+    # These stand at the top of either kind. A source may call itself tied, and not be.
+    outer = {key: settings[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings")}
+    if "text_config" not in whole:
+        return with_changes(whole, before, settings) | outer
+    return (
+        whole
+        | outer
+        | {"text_config": with_changes(whole["text_config"], before, settings) | outer}
+    )

@@ -1,0 +1,172 @@
+"""A model, or an adapter, as a GGUF file for llama.cpp."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from jax.scipy.linalg import block_diag
+
+from model import ModelConfig
+from model.lora import VOCABULARY_TARGETS
+from scops.errors import UserError
+from scops.export.containers import write_gguf
+from scops.export.gguf_tokenizer import tokenizer_to_gguf
+from scops.export.origin import Original, exported_tokenizer, warn_of_untouched, with_changes
+from scops.export.weights import Merged, PendingTensor, choose_kinds, factor_tensors, merged_weights
+from scops.formats.adapters.gguf import TEMPLATE, gguf_factors, matrix_heights
+from scops.formats.gguf.config import config_to_gguf, rope_freqs
+from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
+from scops.formats.loaded import LoadedModel
+from scops.formats.vocabulary import with_rows
+from scops.text import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+# Prefixes of the keys that describe one file's bytes, not its model.
+FILE_KEYS = ("split.", "quantize.", "general.alignment", "general.uuid")
+# A block for multi-token prediction may have an embedding and a head of its own.
+OWN_VOCABULARY = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
+
+
+class GGUF(NamedTuple):
+    metadata: dict[str, Any]
+    tensors: dict[str, PendingTensor]
+    types: Mapping[str, gguf.GGUFValueType] = {}  # where the original gave a key's type
+
+    def write(self, path: Path) -> None:
+        write_gguf(path, self.metadata, self.tensors, self.types)
+
+
+def model_gguf(model: LoadedModel, target: str, original: Original | None) -> GGUF:
+    config, weights = merged_weights(model)
+    tokenizer = exported_tokenizer(model.tokenizer, original)
+    try:
+        names = {path: gguf_name(path, config) for path in weights}
+        metadata = config_to_gguf(config) | tokenizer_to_gguf(tokenizer, config.vocab_size)
+    except ValueError as error:
+        raise UserError(f"{error}; export to a folder instead") from None
+    _say_how_to_serve(tokenizer)
+
+    general = _general("model", target)
+    stored_type = original and original.stored.origin.metadata.get("general.file_type")
+    kinds = choose_kinds(weights, config, target, stored_type == general["general.file_type"])
+    tensors = {
+        names[path]: weight.pending(kinds[path], config.family.gguf.layout(path, config))
+        for path, weight in weights.items()
+    }
+    if (divisors := rope_freqs(config)) is not None:
+        tensors[ROPE_FREQS] = PendingTensor("F32", divisors.shape, lambda: divisors)
+
+    if not (original and original.is_gguf):
+        warn_of_untouched(original)
+        # llama.cpp acts on some words in a name, so none is taken from a file or a folder.
+        return GGUF({"general.name": config.architecture} | general | metadata, tensors)
+    origin = original.stored.origin
+    for name, tensor in origin.untouched.items():
+        if name.endswith(OWN_VOCABULARY):
+            shape = config.vocab_size, tensor.shape[1]
+            tensor = tensor._replace(data=with_rows(tensor.data, config.vocab_size), shape=shape)
+        tensors[name] = PendingTensor.copy_of(tensor)
+    return GGUF(_carried_metadata(original, metadata) | general, tensors, origin.types)
+
+
+def adapter_gguf(model: LoadedModel, target: str, original: Original | None) -> GGUF:
+    assert model.lora
+    _refuse_unservable(model)
+    try:
+        tensors = factor_tensors(model, gguf_factors(model.config), target)
+    except ValueError as error:
+        raise UserError(f"{error}; export to a folder instead") from None
+    for name, parts in original.stored.origin.joined.items() if original else ():
+        tensors |= _joined_factors(tensors, name, parts, model.config)
+
+    metadata = _general("adapter", target) | {
+        "general.architecture": model.config.family.gguf.name,
+        "adapter.type": "lora",
+        "adapter.lora.alpha": float(model.lora.alpha),
+    }
+    tokenizer = exported_tokenizer(model.tokenizer, original)
+    base = original and exported_tokenizer(original.tokenizer, None)
+    if tokenizer and tokenizer.chat_template not in (None, base and base.chat_template):
+        metadata[TEMPLATE] = tokenizer.chat_template
+        logger.warning(
+            "The adapter was trained under a chat template of its own, but llama.cpp uses the "
+            "base's. Pass it with --chat-template-file, or export the model merged."
+        )
+    _say_how_to_serve(tokenizer)
+    return GGUF(metadata, tensors)
+
+
+def _general(kind: str, target: str) -> dict[str, Any]:
+    file_type = "ALL_F32" if target == "f32" else f"MOSTLY_{target.upper()}"
+    return {
+        "general.type": kind,
+        "general.file_type": gguf.LlamaFileType[file_type].value,
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
+
+
+def _carried_metadata(original: Original, after: dict[str, Any]) -> dict[str, Any]:
+    config = original.stored.config
+    before = config_to_gguf(config) | tokenizer_to_gguf(original.tokenizer, config.vocab_size)
+    old, new = (values.get("tokenizer.ggml.tokens", []) for values in (before, after))
+
+    def still_holds(key: str, value: Any) -> bool:
+        if key.endswith("_token_id") and type(value) is int:
+            return old[value : value + 1] == new[value : value + 1]
+        return not key.startswith(FILE_KEYS)
+
+    metadata = original.stored.origin.metadata
+    kept = {
+        key: value for key, value in metadata.items() if key in after or still_holds(key, value)
+    }
+    return with_changes(kept, before, after)
+
+
+def _say_how_to_serve(tokenizer: Tokenizer | None) -> None:
+    if tokenizer and tokenizer.template_defaults.get("enable_thinking") is False:
+        logger.warning(
+            "This model was trained with thinking off, and llama-server turns it on. "
+            """Serve it with --chat-template-kwargs '{"enable_thinking":false}'."""
+        )
+
+
+def _refuse_unservable(model: LoadedModel) -> None:
+    assert model.lora
+    tied = [name for name in VOCABULARY_TARGETS if model.lora.adapts(name)]
+    if model.lora.modules_to_save:
+        part = f"a whole {model.lora.modules_to_save[0]}"
+    elif model.lora.tokens:
+        part = f"rows of its own, as for the token {model.lora.tokens[0]}"
+    elif model.config.tied_embeddings and tied:
+        part = f"{tied[0]} in a model whose head is tied to its embedding"
+    else:
+        return
+    raise UserError(
+        f"a GGUF adapter cannot hold {part}; export the model merged, or the adapter to a folder"
+    )
+
+
+def _joined_factors(
+    tensors: dict[str, PendingTensor], name: str, parts: tuple[str, ...], config: ModelConfig
+) -> dict[str, PendingTensor]:
+    """Take out the parts' factors, and give those of the base's tensor that holds them all."""
+    adapted = [part for part in parts if f"{part}.lora_a" in tensors]
+    if not adapted:
+        return {}
+    kind = tensors[f"{adapted[0]}.lora_a"].kind
+    heights = matrix_heights(config)
+    a = np.concatenate([tensors.pop(f"{part}.lora_a").compute() for part in adapted])
+    blocks = [
+        tensors.pop(f"{part}.lora_b").compute() if part in adapted else np.zeros((heights[part], 0))
+        for part in parts
+    ]
+    # llama.cpp divides alpha by this tensor's own rank, which has just been multiplied.
+    b = block_diag(*(block.astype(np.float32) for block in blocks)) * len(adapted)
+    return {
+        f"{name}.lora_{factor}": Merged(f"{name}.lora_{factor}", values).pending(kind)
+        for factor, values in (("a", a), ("b", b))
+    }

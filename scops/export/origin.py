@@ -1,0 +1,106 @@
+"""The file or folder that a model came from, and what an export carries over from it."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scops.errors import UserError
+from scops.formats.fingerprint import fingerprints_match
+from scops.formats.load import load_tokenizer, open_model
+from scops.formats.loaded import LoadedModel
+from scops.formats.stored import StoredModel
+from scops.store.record import Base, RunRecord, run_folder
+from scops.text import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Original(NamedTuple):
+    """A model as it was published, before any run."""
+
+    stored: StoredModel
+    tokenizer: Tokenizer | None
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.stored.origin.path.is_file()
+
+
+def find_original(model: LoadedModel) -> Original | None:
+    """None for a model that was trained from scratch, or, with a warning, if it is lost."""
+    try:
+        stored = open_model(model.origin.path) if model.origin else _first_base(model.source)
+    except UserError as error:
+        logger.warning("Only the weights, config and tokenizer are exported: %s.", error)
+        return None
+    if stored is None:
+        return None
+    has_none = stored.origin.metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab")
+    is_bare = stored.origin.path.is_file() and has_none
+    return Original(stored, None if is_bare else load_tokenizer(stored.origin.path))
+
+
+def lineage(source: str) -> Iterator[tuple[Path, RunRecord]]:
+    """If the source is a run: that run, then any run that it started from, and so on."""
+    seen = set()
+    while (run := run_folder(Path(source))) and run not in seen:
+        seen.add(run)
+        record = RunRecord.read(run)
+        yield run, record
+        if record.base is None:
+            return
+        source = base_location(run, record.base)
+
+
+def base_location(run: Path, base: Base) -> str:
+    return next(iter(base.locations(run)), base.source)
+
+
+def _first_base(source: str) -> StoredModel | None:
+    runs = list(lineage(source))
+    if not runs or (base := runs[-1][1].base) is None:
+        return None
+    run = runs[-1][0]
+    for location in base.locations(run):
+        stored = open_model(location)
+        if fingerprints_match(stored.fingerprint(), base.fingerprint):
+            return stored
+    raise UserError(f"{base.source}, which {run} started from, is gone or has changed")
+
+
+def exported_tokenizer(own: Tokenizer | None, original: Original | None) -> Tokenizer | None:
+    """A run's tokenizer may lack settings that the original's files hold."""
+    if own and original and (first := original.tokenizer):
+        named = first.named_templates if own.chat_template == first.chat_template else {}
+        own = dataclasses.replace(
+            own,
+            named_templates={**named, **own.named_templates},
+            generation_defaults={**first.generation_defaults, **own.generation_defaults},
+        )
+    return own and own.for_export()
+
+
+def with_changes(
+    settings: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The original's settings, changed only where our description of the model has changed."""
+    kept = {key: value for key, value in settings.items() if key in after or key not in before}
+    return kept | {key: new for key, new in after.items() if not _same(before.get(key), new)}
+
+
+def warn_of_untouched(original: Original | None) -> None:
+    if original and (untouched := original.stored.origin.untouched):
+        logger.warning(
+            "The %d tensors of %s for images or multi-token prediction are left out: "
+            "only an export in its own format keeps them.",
+            len(untouched),
+            original.stored.origin.path,
+        )
+
+
+def _same(first: Any, second: Any) -> bool:
+    return np.array_equal(first, second) if isinstance(second, np.ndarray) else first == second

@@ -1,0 +1,286 @@
+"""The folders in which peft saves a LoRA adapter."""
+
+import dataclasses
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from model import LoraConfig, ModelConfig
+from model.families.fields import Fields
+from model.lora import EMBEDDING, HEAD, VOCABULARY_TARGETS
+from model.parameters import variable_shapes
+from scops.formats.adapters.contents import (
+    Adapter,
+    Arrays,
+    FactorFormat,
+    adaptable_matrices,
+    at_one_rank,
+    completed,
+    refuse_left_over,
+    take_tensor,
+)
+from scops.formats.hf.file import read_safetensors
+from scops.formats.hf.layout import hf_name, text_model_name
+from scops.formats.loaded import LoadedModel
+from scops.formats.parameters import ParamPath, StoredTensor
+from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from scops.formats.vocabulary import vocabulary_matrix, with_rows
+from scops.text import Tokenizer
+from scops.text.json_file import read_json, read_text
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "base_model.model."
+# With any of these set, peft computes something other than `W x + scale * B A x`.
+VARIANTS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "target_parameters",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+)
+STARTS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
+# Of a resized model, peft stores a saved module under these names as well as under its own.
+SPARE_COPIES = (".modules_to_save.weight", ".original_module.weight")
+# A pattern that repeats a group, or repeats many times, could take years to match.
+MAX_REPEATS = 3
+
+type Tensors = dict[str, StoredTensor]
+
+
+def peft_factors(config: ModelConfig) -> FactorFormat:
+    def name(path: ParamPath) -> str:
+        module = PREFIX + hf_name(path[:-1])
+        if path[0] == EMBEDDING:
+            return f"{module}.lora_embedding_{'B' if path[-1] == 'a' else 'A'}"
+        return f"{module}.lora_{path[-1].upper()}.weight"
+
+    return FactorFormat(name, config.family.hf.layout, ((EMBEDDING, "a"), (EMBEDDING, "b")))
+
+
+def read_peft_adapter(folder: Path, model: LoadedModel) -> Adapter:
+    """Raises ValueError."""
+    settings = Fields(read_json(folder / ADAPTER_CONFIG))
+    _refuse_variants(settings)
+    tensors = _text_tensors(folder, model.config)
+    config = dataclasses.replace(model.config, vocab_size=_vocab_size(tensors, model.config))
+
+    factors = peft_factors(config).take_factors(tensors, config)
+    weights = _take_weights(tensors, config)
+    _take_token_rows(tensors, settings, weights, model)
+    refuse_left_over(tensors, factors)
+    modules = [path[:-1] for path in factors if path[-1] == "a"]
+    _check_targets(settings, modules, config)
+
+    alphas = {module: _alpha(settings, module, len(factors[*module, "a"])) for module in modules}
+    lora, factors = at_one_rank(factors, alphas)
+    lora, weights = _beyond_the_base(weights, lora, settings, model, config.vocab_size)
+    params = completed(factors | weights, lora, config, model.params)
+    return Adapter(lora, params, config.vocab_size, _own_tokenizer(folder, model.tokenizer))
+
+
+def _refuse_variants(settings: Fields) -> None:
+    if (kind := settings.get("peft_type", str)) != "LORA":
+        raise ValueError(f"the type {kind} is not supported; only LORA is")
+    if variants := [key for key in VARIANTS if settings.values.get(key)]:
+        raise ValueError(f"{variants[0]} is not supported; merge it with peft, and load the result")
+    if (start := settings.values.get("init_lora_weights")) not in STARTS_THAT_KEEP_THE_BASE:
+        raise ValueError(
+            f"init_lora_weights {start!r} changes the base model; "
+            "have peft convert it to a plain LoRA"
+        )
+
+
+def _text_tensors(folder: Path, config: ModelConfig) -> Tensors:
+    """Named as in a model for text alone, and as if no module were wrapped."""
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise ValueError(
+            f"{ADAPTER_WEIGHTS} is missing; a .bin file is a pickle, which can run code, "
+            "so is not read"
+        )
+    stored = read_safetensors(folder / ADAPTER_WEIGHTS)
+    unused = tuple(PREFIX + prefix for prefix in config.family.hf.unused)
+    if skipped := [name for name in stored if name.startswith(unused)]:
+        logger.warning("Left out: %d tensors of %s outside the text model.", len(skipped), folder)
+    return {
+        re.sub(r"(\.token_adapter)?\.base_layer\.", ".", text_model_name(name)): tensor
+        for name, tensor in stored.items()
+        if not name.startswith(unused) and not name.endswith(SPARE_COPIES)
+    }
+
+
+def _vocab_size(tensors: Tensors, config: ModelConfig) -> int:
+    """peft saves the embedding and the head whole if the model was resized."""
+    names = [PREFIX + hf_name((module, "weight")) for module in VOCABULARY_TARGETS]
+    sizes = [tensors[name].shape[0] for name in names if name in tensors and tensors[name].shape]
+    return max(sizes, default=config.vocab_size)
+
+
+def _take_weights(tensors: Tensors, config: ModelConfig) -> Arrays:
+    """Remove from `tensors` those that stand in for a weight of the model."""
+    weights: Arrays = {}
+    untied = dataclasses.replace(config, tied_embeddings=False)
+    for path, shape in variable_shapes(untied)["params"].items():
+        if (name := PREFIX + hf_name(path)) in tensors:
+            layout = config.family.hf.layout(path, config)
+            weights[path] = layout.from_file(take_tensor(tensors, name, layout.file_shape(shape)))
+    return weights
+
+
+def _take_token_rows(
+    tensors: Tensors, settings: Fields, weights: Arrays, model: LoadedModel
+) -> None:
+    """Write the rows of `trainable_token_indices` into whole matrices among `weights`."""
+    listed = settings.values.get("trainable_token_indices")
+    by_module = listed if isinstance(listed, dict) else {EMBEDDING: listed}
+    for module in VOCABULARY_TARGETS:
+        name = f"{PREFIX}{hf_name((module,))}.token_adapter.trainable_tokens_delta"
+        if name not in tensors:
+            continue
+        if module == HEAD and model.config.tied_embeddings:
+            if len(set(map(str, by_module.values()))) > 1:
+                raise ValueError("a tied head cannot have trainable_token_indices of its own")
+            del tensors[name]
+            continue
+        matrix = weights.get((module, "weight"))
+        matrix = vocabulary_matrix(model.params, module) if matrix is None else matrix
+        ids = next((ids for key, ids in by_module.items() if key.endswith(module)), None)
+        if not isinstance(ids, list) or any(token not in range(len(matrix)) for token in ids):
+            raise ValueError(f"trainable_token_indices should list ids of {module}'s rows")
+        matrix[np.array(ids, int)] = take_tensor(tensors, name, (len(ids), matrix.shape[1]))
+        weights[module, "weight"] = matrix
+
+
+def _check_targets(settings: Fields, adapted: list[ParamPath], config: ModelConfig) -> None:
+    """peft adapts the modules that the config names, and would ignore a tensor for another."""
+    listed = settings.values.get("target_modules")
+    if not isinstance(listed, list):  # The tensors say what a pattern matched.
+        return
+    is_narrowed = any(
+        settings.values.get(key) not in (None, [])
+        for key in ("layers_to_transform", "exclude_modules")
+    )
+    tied_targets = [HEAD] if settings.values.get("ensure_weight_tying") else []
+    for module in adaptable_matrices(config):
+        is_listed = _is_named(module, listed)
+        if module in adapted and not is_listed and module[-1] not in tied_targets:
+            raise ValueError(
+                f"it holds tensors for {hf_name(module)}, which is not in target_modules"
+            )
+        if module not in adapted and is_listed and not (is_narrowed or _is_saved(module, settings)):
+            missing = peft_factors(config).name((*module, "a"))
+            raise ValueError(f"{missing} is missing; was it made for another model?")
+
+
+def _is_named(module: ParamPath, names: list[Any]) -> bool:
+    endings = tuple(text_model_name(f".{name}") for name in names)
+    return f".{hf_name(module)}".endswith(endings)
+
+
+def _is_saved(module: ParamPath, settings: Fields) -> bool:
+    """peft matches `modules_to_save` by any ending, so `norm` covers `input_layernorm`."""
+    names = tuple(text_model_name(str(name)) for name in settings.get("modules_to_save", list, []))
+    return any(hf_name(module[:end]).endswith(names) for end in range(1, len(module) + 1))
+
+
+def _alpha(settings: Fields, module: ParamPath, rank: int) -> float:
+    expected = _setting_for(module, settings, "rank_pattern", settings.size("r", 8))
+    if rank != expected:
+        raise ValueError(f"{hf_name(module)} has the shape of rank {rank}, not of {expected}")
+    alpha = _setting_for(module, settings, "alpha_pattern", settings.get("lora_alpha", float, 8.0))
+    return alpha * math.sqrt(rank) if settings.get("use_rslora", bool, False) else alpha
+
+
+def _setting_for(module: ParamPath, settings: Fields, key: str, default: float) -> float:
+    """The value of the first pattern that matches the end of the module's name."""
+    patterns = Fields(settings.get(key, dict, {}))
+    names = hf_name(module), hf_name(module, "model.language_model.")
+    for pattern in patterns.values:
+        if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+?{]", pattern)) > MAX_REPEATS:
+            raise ValueError(f"{key} {pattern!r:.60} repeats too much to be matched safely")
+        try:
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names):
+                return patterns.get(pattern, float)
+        except re.error as error:
+            raise ValueError(f"{key} {pattern!r:.60} is not a pattern: {error}") from None
+    return default
+
+
+def _beyond_the_base(
+    weights: Arrays, lora: LoraConfig, settings: Fields, model: LoadedModel, size: int
+) -> tuple[LoraConfig, Arrays]:
+    """What the adapter must hold of these whole weights, and the config that makes room for it.
+
+    peft also saves an embedding and a head that were only targeted or resized. Of those, only the
+    rows that differ from the base's are kept, unless most do.
+    """
+    matrices = {name: weights.pop((name, "weight"), None) for name in VOCABULARY_TARGETS}
+    if model.config.tied_embeddings:
+        matrices = _tied(matrices, settings, model, size)
+    if unlisted := [path for path in weights if not _is_saved(path[:-1], settings)]:
+        raise ValueError(f"it changes {hf_name(unlisted[0])}, which is not in modules_to_save")
+
+    tokens: set[int] = set()
+    in_part: dict[str, np.ndarray] = {}
+    for name, matrix in matrices.items():
+        if matrix is None and size <= model.config.vocab_size:
+            continue
+        if matrix is None:  # peft leaves out the one that it does not target.
+            matrix = vocabulary_matrix(model.params, name, size)
+        is_own_head = name == HEAD and model.config.tied_embeddings
+        changed = _changed_rows(matrix, model, name)
+        if _is_saved((name,), settings) or is_own_head or 2 * len(changed) > len(matrix):
+            weights[name, "weight"] = matrix
+        else:
+            tokens.update(changed)
+            in_part[name] = matrix
+    saved = tuple(dict.fromkeys(path[-2] for path in weights))
+    lora = dataclasses.replace(lora, modules_to_save=saved, tokens=tuple(sorted(tokens)))
+    rows = {(name, "rows"): matrix[sorted(tokens)] for name, matrix in in_part.items() if tokens}
+    return lora, weights | rows
+
+
+def _tied(
+    matrices: dict[str, Any], settings: Fields, model: LoadedModel, size: int
+) -> dict[str, Any]:
+    """The head is left out where it still shares the embedding. Saving either one unties them."""
+    embedding, head = matrices[EMBEDDING], matrices[HEAD]
+    is_either_saved = _is_saved((EMBEDDING,), settings) or _is_saved((HEAD,), settings)
+    if not is_either_saved or settings.values.get("ensure_weight_tying"):
+        return {EMBEDDING: head if embedding is None else embedding}
+    return {
+        EMBEDDING: embedding,
+        HEAD: vocabulary_matrix(model.params, HEAD, size) if head is None else head,
+    }
+
+
+def _changed_rows(matrix: np.ndarray, model: LoadedModel, name: str) -> list[int]:
+    base = with_rows(vocabulary_matrix(model.params, name), len(matrix))
+    loaded_as = getattr(model.params[EMBEDDING]["weight"], "dtype", np.float32)
+    return np.flatnonzero((matrix.astype(loaded_as) != base).any(axis=1)).tolist()
+
+
+def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
+    """The adapter's, with the base's stop ids and defaults wherever it has none."""
+    if not (folder / "tokenizer.json").is_file():
+        template = folder / "chat_template.jinja"
+        return base.with_template(read_text(template)) if base and template.is_file() else base
+    own = Tokenizer.load(folder)
+    if base is None:
+        return own
+    stops = [own.backend.token_to_id(base.backend.id_to_token(stop)) for stop in base.stop_ids]
+    return dataclasses.replace(
+        own,
+        chat_template=own.chat_template or base.chat_template,
+        named_templates=own.named_templates if own.chat_template else base.named_templates,
+        stop_ids=(*own.stop_ids, *(stop for stop in stops if stop is not None)),
+        generation_defaults=base.generation_defaults | own.generation_defaults,
+    )
