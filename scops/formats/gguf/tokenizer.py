@@ -79,7 +79,9 @@ def _named_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    values = {ours: metadata.get(f"general.sampling.{key}") for ours, key in SAMPLING.items()}
+    values: dict[str, Any] = {
+        ours: metadata.get(f"general.sampling.{key}") for ours, key in SAMPLING.items()
+    }
     given = {name: value for name, value in values.items() if type(value) in (int, float)}
     # llama.cpp samples unless the temperature is 0, and transformers only if it is told to.
     return given | {"do_sample": given.get("temperature", 1) > 0} if given else {}
