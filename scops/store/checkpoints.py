@@ -53,6 +53,8 @@ class Checkpoint:
             expected = None
         if not isinstance(expected, dict) or PROGRESS not in expected:
             return f"{CHECKSUMS} is missing or unreadable"
+        if "weights/manifest.ocdbt" not in expected:  # Format 1 sealed such, under brackets.
+            return "it was saved without its index"
         if weights_only:
             expected = {
                 name: sha for name, sha in expected.items() if not name.startswith("optimizer/")

@@ -91,10 +91,8 @@ class RunFolder:
     def keep_base(self, base: run.Base | None) -> None:
         """If the base is another run's checkpoint, link to its files: that run will prune it."""
         kept = self.path / run.BASE
-        if base and run.find_checkpoint(kept, base.fingerprint):
-            return
         checkpoint = base.checkpoint(self.path) if base else None
-        if checkpoint is None:
+        if not (base and checkpoint) or run.find_checkpoint(kept, base.fingerprint):
             return
         origin = checkpoint.path.parents[1]
         with self._explaining_failure():
@@ -104,7 +102,9 @@ class RunFolder:
                     if part.exists():
                         _link_weights(part, draft / part.relative_to(origin))
                 shutil.copy(origin / run.RECORD, draft)
-                shutil.rmtree(kept, ignore_errors=True)  # of an earlier start, which never saved
+                # An earlier start that never saved may have left links to another base.
+                if run.is_run(kept) and not (kept / run.CONFIG).exists():
+                    shutil.rmtree(kept)
 
     def begin(self, job: Job, step: int) -> None:
         """Write the settings, and forget what was logged after `step`, which will run again."""

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from model import Transformer
 from model.sharding import WHOLE, specs, sum_over_devices
 from scops.data import Batch
-from scops.training.objective import SFT, Loss, Metrics, Objective, Variables  # noqa: F401
+from scops.training.objective import SFT, Metrics, Objective, Variables
 
 FIRST_LOSS_SCALE = 2.0**15
 MAX_LOSS_SCALE = 2.0**24

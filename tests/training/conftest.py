@@ -11,7 +11,9 @@ from model import ModelConfig, Transformer
 from scops.config import load_config
 from scops.data import Batch
 
-WORDS = "the owl sees a mouse and flies over dark woods while small bats hunt near old barns at night".split()  # noqa: SIM905
+SENTENCE = (
+    "the owl sees a mouse and flies over dark woods while small bats hunt near old barns at night"
+)
 
 SMALL_RUN = """
 model: {{vocab_size: 300, width: 16, layers: 1, heads: 2, ffn_width: 32}}
@@ -26,7 +28,7 @@ checkpoint: {{every: 4}}
 def small_yaml(tmp_path_factory):
     """A run of 12 steps, which passes the end of its data."""
     folder = tmp_path_factory.mktemp("small")
-    (folder / "text.txt").write_text(" ".join(random.Random(0).choices(WORDS, k=250)))
+    (folder / "text.txt").write_text(" ".join(random.Random(0).choices(SENTENCE.split(), k=250)))
     (folder / "small.yaml").write_text(
         SMALL_RUN.format(text=folder / "text.txt", cache=folder / "cache")
     )

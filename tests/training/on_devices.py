@@ -1,6 +1,6 @@
 """A script for test_scaling.py, since JAX fixes its count of devices when it starts.
 
-It trains the runs that it reads as JSON, and leaves what it saw of each in the file `seen.json` of the run's folder.
+It trains the runs that it reads as JSON, and leaves what it saw in each one's `seen.json`.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The step beside PyTorch's autograd, clipping and AdamW, on transformers' and peft's own models."""
+"""The step beside PyTorch's autograd, clipping and AdamW, on transformers' and peft's models."""
 
 import math
 
@@ -32,7 +32,7 @@ def their_model(torch, transformers, config, params):
 
 
 def their_steps(torch, model, batches):
-    """Yields each step's loss, norm and rate, while the unclipped gradients are on the parameters."""
+    """Yields each step's loss, norm and rate, while the parameters hold unclipped gradients."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
         {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": 0.5},

@@ -143,9 +143,9 @@ def test_on_a_gpu_a_deterministic_run_resumes_bit_for_bit(gpu, small, logged, tm
     (tmp_path / "text.txt").write_text(
         "".join(np.random.default_rng(0).choice(list("abcdefgh  "), 100_000))
     )
-    model = "model={vocab_size: 512, width: 256, heads: 4, kv_heads: 2, ffn_width: 512, kernels: pallas}"
     settings = (
-        model,
+        "model={vocab_size: 512, width: 256, heads: 4, kv_heads: 2, ffn_width: 512}",
+        "model.kernels=pallas",
         f"data.train={tmp_path / 'text.txt'}",
         "data.seq_len=1024",
         "train.dtype=bfloat16",

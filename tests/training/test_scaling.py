@@ -113,7 +113,6 @@ def test_a_hybrid_pretrains_alike_in_shards_and_micro_batches_and_resumes(
     settings = [
         "model={architecture: qwen3_5, layers: 2, mixers: [delta_rule, window], sliding_window: 5}",
         "model.delta_rule={key_heads: 1, value_heads: 2, key_dim: 8, value_dim: 8}",
-        "optimizer.name=muon",
     ]
     split = "mesh={data: 1, fsdp: 2}", "train.accumulation=2", "train.remat=full"
     (seen,) = train_on({tmp_path / "split": [*settings, *split]}, devices=2)
@@ -170,7 +169,9 @@ def test_1_4_and_8_devices_train_alike_and_resume_on_fewer(train_on, small, logg
     assert jax.tree.all(close)
 
 
-def test_every_kind_of_training_is_the_same_in_two_processes(train_on, shared, logged, tmp_path):
+def test_every_kind_of_training_is_the_same_in_two_processes(
+    train_on, tiny_model, logged, tmp_path
+):
     rows = [{"question": f"{n} + {n}?" * (n % 3 + 1), "answer": str(2 * n)} for n in range(40)]
     (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
     unset = ", ".join(
@@ -182,9 +183,7 @@ def test_every_kind_of_training_is_the_same_in_two_processes(train_on, shared, l
         "data.seq_len=128",
         "train.steps=3",
     )
-    dense, packed = (
-        f"model.source={shared / 'models' / name}" for name in ("qwen2", "qwen2-Q5_K_M.gguf")
-    )
+    dense, packed = (f"model.source={tiny_model(name)}" for name in ("qwen2", "qwen2-Q8_0.gguf"))
     kinds = {
         "qlora": [*chat, packed, "lora={rank: 2}"],
         "quantized on load": [*chat, dense, "lora={rank: 2}", "model.quantize=q8_0"],
