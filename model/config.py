@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from model.families import FAMILIES, Family
-from model.lora import LORA_TARGETS  # noqa: F401 (until its users import it from model.lora)
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MIXERS = ("attention", "window", "delta_rule")

@@ -22,13 +22,22 @@ from pallas_ops.delta_rule.tiles import (
     TILE,
     by_column,
     load_transposed,
-    product,
     products,
     store_transposed,
     sum_of_products,
     tokens,
 )
-from pallas_ops.mosaic import Index, Pipeline, Ref, kernel, load, store, store_through, swizzled
+from pallas_ops.mosaic import (
+    Index,
+    Pipeline,
+    Ref,
+    kernel,
+    load,
+    product,
+    store,
+    store_through,
+    swizzled,
+)
 
 VALUE_TILE = 64
 STAGES = 3

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.attention.softmax import PER_COLUMN, PER_ROW, TILE
 from pallas_ops.mosaic import Index, Ref, load, spread
 
 CHUNK = 64  # tokens, which are the rows of one warpgroup's matmul
 SQUARE = CHUNK, CHUNK
-TILE = plgpu.Layout.WGMMA
 
 
 def tokens(array: Ref, row: Index, chunk: Index, head: Index) -> Ref:
@@ -33,11 +33,11 @@ def rows_and_columns() -> tuple[jax.Array, jax.Array]:
 
 
 def by_row(vector: Ref, shape: tuple[int, ...]) -> jax.Array:
-    return spread(load(vector, TILE.reduce(1)), shape, (0,), TILE)
+    return spread(load(vector, PER_ROW), shape, (0,), TILE)
 
 
 def by_column(vector: Ref) -> jax.Array:
-    return spread(load(vector, TILE.reduce(0)), SQUARE, (1,), TILE)
+    return spread(load(vector, PER_COLUMN), SQUARE, (1,), TILE)
 
 
 def decay_between(log2_decay: Ref) -> jax.Array:
@@ -67,10 +67,6 @@ def sum_of_products(*pairs: tuple[Ref, Ref]) -> jax.Array:
 
     left, right = pairs[0]
     return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1])))
-
-
-def product(left: Ref, right: Ref) -> jax.Array:
-    return sum_of_products((left, right))
 
 
 def load_transposed(tile: Ref) -> jax.Array:
