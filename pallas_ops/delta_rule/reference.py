@@ -60,7 +60,7 @@ def delta_rule(
     if length == 1:
         out, state = _step(*(x[:, 0] for x in inputs), state)  # type: ignore[call-arg]
         return out[:, None].astype(v.dtype), state
-    out, state = _chunked(*map(_in_chunks, inputs), state)  # type: ignore[call-arg]
+    out, state = _chunked(*map(_in_chunks, inputs), state)
     out = out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *v.shape[2:])
     return out[:, :length].astype(v.dtype), state
 
