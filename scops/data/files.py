@@ -4,6 +4,7 @@ import codecs
 import gzip
 import hashlib
 import io
+import itertools
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -47,7 +48,8 @@ class DataFile:
         if self.path.is_file():
             return self
         with self.open(unpack=False) as stream:
-            content = stream.read(LARGEST_PIPE + 1)
+            blocks = iter(lambda: stream.read(HEAD_BYTES), b"")
+            content = b"".join(itertools.islice(blocks, LARGEST_PIPE // HEAD_BYTES + 1))
         if len(content) > LARGEST_PIPE:
             raise UserError(f"{self.path} is a pipe of more than {LARGEST_PIPE >> 20} MiB.")
         return DataFile(self.path, self.given_encoding, content)

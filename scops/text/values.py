@@ -68,8 +68,10 @@ def as_object(value: Any, demand: str) -> dict[str, Any]:
 
 def as_flag(value: Any) -> bool | None:
     """None for a value that is neither yes nor no."""
-    spelled = normal_name(value).removesuffix(".0")
-    return {"true": True, "1": True, "false": False, "0": False}.get(spelled)
+    try:
+        return {1.0: True, 0.0: False}.get(float(value))
+    except (OverflowError, TypeError, ValueError):
+        return {"true": True, "false": False}.get(normal_name(value))
 
 
 def shown(value: Any) -> str:

@@ -155,7 +155,7 @@ def test_any_added_field_changes_the_example_or_is_named_or_is_listed(byte_token
     assert not silent
 
 
-@pytest.mark.parametrize("flags", [[0, 0, 0, 1], [False, True], "[0, 1]"])
+@pytest.mark.parametrize("flags", [[0, 0, 0, 1], [False, True], "[0, 1]", ["FALSE", "1E+00"]])
 def test_a_rows_list_of_flags_covers_its_messages_or_its_replies(flags):
     assert read_conversation(BASES[0] | {"loss_mask": flags}).replies == [3]
 
