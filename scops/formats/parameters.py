@@ -1,6 +1,5 @@
 """A tensor in a memory-mapped file, and parameters on the device."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +10,6 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from model import ModelConfig
-from model.parameters import variable_shapes
 from model.sharding import distribute
 from pallas_ops.quantized import is_packed
 from scops.errors import UserError
@@ -52,10 +49,6 @@ def map_file(path: Path) -> np.ndarray:
         return np.asarray(np.memmap(path, np.uint8, "r"))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-
-
-def parameter_shapes(config: ModelConfig) -> Iterator[tuple[ParamPath, Shape]]:
-    return iter(variable_shapes(config)["params"].items())
 
 
 def place[Tree](params: Tree, dtype: DTypeLike | None, mesh: Mesh | None = None) -> Tree:

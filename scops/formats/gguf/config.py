@@ -25,7 +25,6 @@ from scops.formats.parameters import StoredTensor
 
 logger = logging.getLogger(__name__)
 
-ARCHITECTURES = {name: family.gguf.name for name, family in FAMILIES.items()}
 # Where families share a name, a file is read as the first of them.
 GGUF_ARCHITECTURES = {family.gguf.name: family for family in reversed(FAMILIES.values())}
 SIZES = {

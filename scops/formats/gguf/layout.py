@@ -3,7 +3,6 @@
 import functools
 
 import gguf
-import numpy as np
 
 from model import ModelConfig
 from scops.formats.hf.layout import hf_name
@@ -12,10 +11,9 @@ from scops.formats.parameters import ParamPath
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 ROPE_FREQS = "rope_freqs.weight"
-ANY_CONFIG = ModelConfig(1, 1, 128, 1, 1, 2, 1, architecture="qwen3")
 
 
-def gguf_name(path: ParamPath, config: ModelConfig = ANY_CONFIG) -> str:
+def gguf_name(path: ParamPath, config: ModelConfig) -> str:
     """`("layers_0", "mlp", "up_proj", "weight")` is `blk.0.ffn_up.weight`. Raises ValueError."""
     spelling = config.family.gguf
     known_as = hf_name((*path[:-1], spelling.renamed.get(path[-1], path[-1])))
@@ -29,11 +27,3 @@ def gguf_name(path: ParamPath, config: ModelConfig = ANY_CONFIG) -> str:
 def _name_map(architecture: str, layers: int) -> gguf.TensorNameMap:
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
     return gguf.get_tensor_name_map(known[architecture], layers)
-
-
-def rows_to_gguf(rows: np.ndarray, path: ParamPath, config: ModelConfig) -> np.ndarray:
-    return config.family.gguf.layout(path, config).to_file(np.asarray(rows))
-
-
-def rows_from_gguf(rows: np.ndarray, path: ParamPath, config: ModelConfig) -> np.ndarray:
-    return config.family.gguf.layout(path, config).from_file(np.asarray(rows))
