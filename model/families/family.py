@@ -51,7 +51,13 @@ class HFSpelling(Spelling):
 
 
 class GGUFSpelling(Spelling):
-    # Endings of Hugging Face's names, and the spelling under which the gguf package knows them.
+    # All that llama.cpp computes in these modules. The gguf package also knows other models' names
+    # there, and would give a new `mlp/gate` that of a router.
+    members: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"),
+        "mlp": ("gate_proj", "up_proj", "down_proj"),
+    }
+    # The last parts of paths that the gguf package knows under another spelling.
     renamed: ClassVar[Mapping[str, str]] = {}
     # Tensors that a converter may write in place of several, whose rows they hold in turn.
     joined: ClassVar[Mapping[str, tuple[str, ...]]] = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}

@@ -210,10 +210,20 @@ def test_the_origin_keeps_each_keys_type(tiny_model):
     assert origin.types == {key: fields[key].types[0] for key in origin.metadata}
 
 
-def test_a_weight_that_llama_cpp_does_not_know_is_named(tiny_model):
-    config = open_model(tiny_model("llama")).config
-    with pytest.raises(ValueError, match="no place for the weight layers_1/self_attn/gate/weight"):
-        gguf_name(("layers_1", "self_attn", "gate", "weight"), config)
+@pytest.mark.parametrize(
+    ("family", "weight"),
+    [
+        ("llama", "layers_1/self_attn/gate/weight"),
+        ("llama", "layers_1/self_attn/q_norm/weight"),
+        ("llama", "layers_1/mlp/gate/weight"),
+        ("llama", "temperature"),
+        ("qwen3.5", "layers_1/self_attn/gate_proj/weight"),
+    ],
+)
+def test_a_weight_that_llama_cpp_does_not_know_is_named(tiny_model, family, weight):
+    config = open_model(tiny_model(family)).config
+    with pytest.raises(ValueError, match=f"no place for the weight {weight}"):
+        gguf_name(tuple(weight.split("/")), config)
 
 
 @pytest.mark.parametrize(

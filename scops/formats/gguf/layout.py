@@ -18,7 +18,8 @@ def gguf_name(path: ParamPath, config: ModelConfig) -> str:
     spelling = config.family.gguf
     known_as = hf_name((*path[:-1], spelling.renamed.get(path[-1], path[-1])))
     name = _name_map(spelling.name, config.layers).get_name(known_as, (".weight", ".bias"))
-    if name is None:
+    members = spelling.members.get(path[1]) if len(path) > 2 else None
+    if name is None or (members and path[2] not in members):
         raise ValueError(f"a {spelling.name} GGUF has no place for the weight {'/'.join(path)}")
     return name
 
