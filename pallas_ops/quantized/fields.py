@@ -68,12 +68,14 @@ class Words:
     def read(self, blocks: jax.Array) -> jax.Array:
         columns = (blocks[:, self.start + at :: self.stride][:, : self.words] for at in self._bytes)
         words = sum(column.astype(jnp.uint32) << 8 * at for at, column in enumerate(columns))
-        values = _low_bits(jnp.expand_dims(words, 2) >> np.uint32(self.shifts), self.width)
+        values = _low_bits(
+            jnp.expand_dims(words, 2) >> np.array(self.shifts, np.uint32), self.width
+        )
         return values.reshape(len(blocks), self.count).astype(_unsigned(self.width))
 
     def write(self, blocks: jax.Array, values: jax.Array) -> jax.Array:
         by_word = values.astype(jnp.uint32).reshape(len(blocks), self.words, -1)
-        words = (_low_bits(by_word, self.width) << np.uint32(self.shifts)).sum(axis=2)
+        words = (_low_bits(by_word, self.width) << np.array(self.shifts, np.uint32)).sum(axis=2)
         for at in self._bytes:
             blocks = _put(blocks, words >> 8 * at, self.start + at, self.stride)
         return blocks

@@ -4,6 +4,7 @@
 weights. Here each warp takes other columns of the same 16 rows, so a small matrix fills the card.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -20,6 +21,7 @@ MAX_VECTORS = 8
 FRAGMENT = tiled(warps=(4, 1, 1), lanes=(1, 8, 4), vector=2)  # [4 warps, 16 rows, 8]
 
 
+@functools.cache
 def vectors_layout(count: int) -> Any:
     """[4 warps, count, 16 columns]. The lanes that would hold further vectors repeat these."""
     return tiled(warps=(4, 1, 1), lanes=(1, count, 4), vector=4)
@@ -120,7 +122,7 @@ def _on_each_word(instruction: str, *fragments: Any) -> jax.Array:
 
     @plgpu.inline_mgpu(
         arg_types=(FRAGMENT,) * len(fragments),
-        return_type=plgpu.ShapeDtypeStruct(fragments[0].shape, jnp.int32, FRAGMENT),
+        return_type=plgpu.ShapeDtypeStruct(fragments[0].shape, fragments[0].dtype, FRAGMENT),
     )
     def apply(_: Any, *fragments: Any) -> Any:
         i32 = ir.IntegerType.get_signless(32)

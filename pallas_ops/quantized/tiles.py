@@ -94,12 +94,14 @@ def to_file(tiles: Tiles, kind: Kind, shape: tuple[int, int]) -> jax.Array:
         return ordered.reshape(-1, fields.shape[-1])[: rows * blocks_in_row]
 
     codes = to_rows(_unpack_codes(tiles.codes, kind).astype(jnp.uint8), shape)
+    codes = codes.reshape(-1, kind.block_weights)
     if tiles.factors is None:
         terms = tiles.terms.reshape(len(tiles.terms), STRIP, kind.terms, -1)
-        scales = by_block(terms.transpose(0, 3, 1, 2)), None
+        parts = Blocks(codes, by_block(terms.transpose(0, 3, 1, 2)), None)
     else:
-        scales = by_block(tiles.factors.swapaxes(1, 2)[:, None]), by_block(tiles.terms[:, None])
-    return kind.pack(Blocks(codes.reshape(-1, kind.block_weights), *scales)).reshape(rows, -1)
+        coarse = by_block(tiles.factors.swapaxes(1, 2)[:, None])
+        parts = Blocks(codes, coarse, by_block(tiles.terms[:, None]))
+    return kind.pack(parts).reshape(rows, -1)
 
 
 def values(tiles: Tiles, kind: Kind) -> jax.Array:
