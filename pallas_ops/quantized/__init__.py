@@ -1,5 +1,6 @@
 """Matrix products with GGML-quantized weights."""
 
+import collections
 import functools
 from collections.abc import Sequence
 
@@ -16,6 +17,9 @@ __all__ = ["QuantizedWeight", "is_packed", "quantized_matmul", "quantized_matmul
 
 # Beyond this, reading the weights again for every 8 rows costs more than expanding them.
 MATVEC_ROWS = 4 * MAX_VECTORS
+# Matrices of these types share a launch, since llama.cpp's own mixes combine them in few ways. A
+# file that chooses each tensor's type combines the others in dozens, each a kernel to compile.
+SHARING_KINDS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 
 
 def quantized_matmul(
@@ -32,7 +36,7 @@ def quantized_matmul(
 def quantized_matmuls(
     x: jax.Array, weights: Sequence[QuantizedWeight], *, implementation: str = "auto"
 ) -> list[jax.Array]:
-    """`quantized_matmul` with each weight, of any types. A few rows take one kernel for all."""
+    """`quantized_matmul` with each weight, of any types. For a few rows, they share kernels."""
     if not all(map(is_packed, weights)):
         raise TypeError("a weight must be a QuantizedWeight; for a dense one, use x @ weight.T")
     if any(x.shape[-1:] != weight.shape[1:] for weight in weights):
@@ -64,11 +68,22 @@ def _matmuls(
 ) -> list[jax.Array]:
     if implementation == "xla" or not 0 < len(x) <= MATVEC_ROWS:
         return [dense_matmul(x, expand(weight, x)) for weight in weights]
-    multiply = _triton_matvec if implementation == "triton" else matvec
+    multiply = _triton_matvec if implementation == "triton" else _pallas_matvec
     parts = [
         multiply(x[start : start + MAX_VECTORS], weights) for start in range(0, len(x), MAX_VECTORS)
     ]
     return [jnp.concatenate(products) for products in zip(*parts, strict=True)]
+
+
+def _pallas_matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:
+    launches = collections.defaultdict(list)
+    for index, weight in enumerate(weights):
+        launches["shared" if weight.kind in SHARING_KINDS else weight.kind].append(index)
+    products: dict[int, jax.Array] = {}
+    for indices in launches.values():
+        launched = matvec(x, tuple(weights[index] for index in indices))
+        products.update(zip(indices, launched, strict=True))
+    return [products[index] for index in range(len(weights))]
 
 
 def _triton_matvec(x: jax.Array, weights: tuple[QuantizedWeight, ...]) -> list[jax.Array]:

@@ -107,9 +107,14 @@ def test_a_short_last_step_counts_each_tile_once(backend, kind, columns):
     check(backend, [(kind, 32)], columns, 1)
 
 
+@pytest.mark.parametrize("backend", [slow("interpreted"), "gpu"], indirect=True)
+def test_products_keep_their_order_when_types_are_launched_apart(backend):
+    check(backend, [("Q4_K", 48), ("IQ3_S", 16), ("Q4_K", 32)], 512, 1)
+
+
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
-def test_four_types_in_one_kernel_at_an_odd_count_of_steps(backend):
-    check(backend, [("IQ4_XS", 10240), ("Q3_K", 48), ("IQ3_S", 48), ("IQ4_NL", 32)], 2560, 1)
+def test_a_short_last_step_on_one_warpgroup(backend):
+    check(backend, [("IQ4_XS", 10240), ("IQ4_XS", 48)], 2560, 1)
 
 
 @pytest.mark.parametrize("backend", ["gpu", "triton"], indirect=True)
