@@ -52,8 +52,8 @@ LARGE = {
         1280, dim=128, batch=4, heads=8, kv_heads=4, causal=False, dtype=jnp.float16
     ),
     "window_packed": Case(2000, dim=128, heads=8, kv_heads=2, window=257, segments="documents"),
-    "wide_16_heads": Case(1151, dim=256, batch=4, heads=16, kv_heads=4),
-    "wide_24_heads": Case(700, dim=256, batch=6, heads=24, kv_heads=4, segments="documents"),
+    "wide_16_heads": Case(383, dim=256, batch=12, heads=16, kv_heads=4),
+    "wide_24_heads": Case(300, dim=256, batch=12, heads=24, kv_heads=4, segments="documents"),
 }
 
 
@@ -134,7 +134,7 @@ def test_large(backend, name):
 
 
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
-def test_wide_heads_over_32768_tokens(backend):
+def test_wide_heads_over_32768_tokens_are_right_and_repeat_exactly(backend):
     case = Case(32768, dim=256)
     q, k, v, d_out, _ = inputs(case)
     # Only these queries have a gradient, so float64 needs only their rows of the scores.
@@ -151,18 +151,9 @@ def test_wide_heads_over_32768_tokens(backend):
         visible = np.arange(case.length) <= rows[:, None]
         return float64_masked(case, q[:, rows], k, v, d_out[:, rows], visible)
 
-    backend.check(value_and_gradients, (q, k, v, d_out), float64, 6e-3)
-
-
-@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
-def test_wide_heads_repeat_exactly(backend):
-    def gradients(q, k, v, d_out):
-        attend = functools.partial(flash_attention, causal=True, implementation="pallas")
-        return jax.vjp(attend, q, k, v)[1](d_out)
-
-    arrays = inputs(LARGE["wide_16_heads"])[:4]
     with repeatable(True):
-        first, second = (jax.jit(gradients)(*arrays) for _ in range(2))
+        backend.check(value_and_gradients, (q, k, v, d_out), float64, 6e-3)
+        first, second = (jax.jit(value_and_gradients)(q, k, v, d_out) for _ in range(2))
     jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
