@@ -104,7 +104,7 @@ def _load(folder: Path, paths: list[str], tokenizer: Tokenizer) -> Corpus:
     Remarks(warnings=warnings).show()
     summary["corrected"] |= bool(warnings)
     arrays = {name: _mapped(folder / name, dtype) for name, dtype in _dtypes(tokenizer).items()}
-    return Corpus(**arrays, **summary)
+    return Corpus(**summary | arrays)
 
 
 def _dtypes(tokenizer: Tokenizer) -> dict[str, np.dtype]:
@@ -194,8 +194,9 @@ class _TextEncoder:
         own = np.flatnonzero(np.equal(encoding.special_tokens_mask, 0))
         self._before = encoding.ids[: own[0]]
         self._after = encoding.ids[own[-1] + 1 :]
-        self._adds_eos = not self._after and tokenizer.eos_id is not None
-        self._after += [tokenizer.eos_id] * self._adds_eos
+        self._adds_eos = not self._after
+        if self._adds_eos and tokenizer.eos_id is not None:
+            self._after = [tokenizer.eos_id]
         self._ending = tokenizer.decode(self._after)
 
     def __call__(self, pieces: list[Piece]) -> Arrays:

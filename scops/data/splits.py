@@ -60,24 +60,25 @@ def open_dataset(
     valid: Dataset | None = None
     if valid_files:
         held_out = prepare(valid_files, reading, tokenizer, root)
-        valid = _checked(dataset(held_out, _whole(held_out)), "data.valid")
-        part = _less_copies(corpus, held_out)
+        is_kept = ~np.isin(_identities(corpus), _identities(held_out)[_has_tokens(held_out)])
+        if is_kept.any():
+            valid = _checked(dataset(held_out, _whole(held_out)), "data.valid")
+        else:
+            log.warning("data.valid holds all of data.train, so there is no validation.")
+        has_copies = bool(is_kept.any()) and not is_kept.all()
+        part = _less_copies(corpus, is_kept) if has_copies else _whole(corpus)
     else:
         divide = _split_conversations if corpus.conversations else _split_text
         part, valid_part = divide(corpus, config)
+        has_copies = config.valid_fraction > 0 and _has_copies(corpus)
         if valid_part is not None and (sample := dataset(corpus, valid_part)).rows:
             valid = _checked(sample, "the validation split")
         elif config.valid_fraction:
             log.info("The data is too small to hold any out. data.valid can name some.")
 
     train = _checked(dataset(corpus, part), "data.train")
-    identities = _identities(corpus)
-    has_copies = bool(config.valid_fraction) and len(np.unique(identities)) < len(identities)
-    has_lost_rows = files != listed or (
-        bool(valid_files) and part.tolist() != _whole(corpus).tolist()
-    )
     is_recoded = any(not file.encoding.startswith("utf") for file in files)
-    train.corrected = corpus.corrected or has_copies or has_lost_rows or is_recoded
+    train.corrected = bool(corpus.corrected or has_copies or files != listed or is_recoded)
     return train, valid
 
 
@@ -133,22 +134,21 @@ def _originals(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     return originals, np.searchsorted(originals, firsts[groups])
 
 
+def _has_copies(corpus: Corpus) -> bool:
+    originals, place = _originals(corpus)
+    return len(originals) < len(place)
+
+
 def _less_validation(files: list[DataFile], valid_files: list[DataFile]) -> list[DataFile]:
     held_out = {file.path.resolve() for file in valid_files}
-    kept = [file for file in files if file.path.resolve() not in held_out]
-    if not kept:
-        raise UserError("data.valid names all of data.train, which leaves nothing to train on.")
+    if not (kept := [file for file in files if file.path.resolve() not in held_out]):
+        return files
     for path in dict.fromkeys(file.path for file in files if file.path.resolve() in held_out):
         log.warning("%s is in data.valid, so it is not trained on.", path)
     return kept
 
 
-def _less_copies(corpus: Corpus, held_out: Corpus) -> np.ndarray:
-    is_kept = ~np.isin(_identities(corpus), _identities(held_out)[_has_tokens(held_out)])
-    if is_kept.all():
-        return _whole(corpus)
-    if not is_kept.any():
-        raise UserError("data.valid holds all of data.train, which leaves nothing to train on.")
+def _less_copies(corpus: Corpus, is_kept: np.ndarray) -> np.ndarray:
     log.warning("%d rows of data.train are in data.valid too, and are left out.", (~is_kept).sum())
     return is_kept if corpus.conversations else _joined(_documents(corpus)[is_kept])
 

@@ -221,9 +221,9 @@ class ChatFormat:
         tools = [_tool(mark("`tools`"))] if conversation.tools else None
         outline = list(_outline(conversation.messages[:asked], mark))
         shown = self._shown_marks(json.dumps([outline, tools], default=str))
-        for text, (report, what) in complaints.items():
+        for text, (complain, what) in complaints.items():
             if text not in shown:
-                report(left_out(what))
+                complain(left_out(what))
         for name in self._unused_fields(conversation, asked):
             remarks.warn(f"this chat template makes no use of a message's `{name}`.")
 

@@ -92,11 +92,11 @@ def _read_row(row: dict[str, Any], remarks: Remarks) -> Conversation:
     learned: list[bool] = []
     row_flags = _flags_by_message(row, items, remarks)
     for number, (item, flags) in enumerate(zip(items, row_flags, strict=True), 1):
+        flags += present(item, f"message {number}").items()
         for message in _messages(item, f"message {number}", remarks):
-            own_flags = present(item, "a message")
-            is_learned = _is_learned([*flags, *own_flags.items()], message["role"], remarks)
+            is_learned = _is_learned(flags, message["role"], remarks)
             # ShareGPT gives a reply's text and each of its calls a message of their own.
-            if _role_name(item) in CALL_ROLES and messages and messages[-1]["role"] == "assistant":
+            if messages and messages[-1]["role"] == "assistant" and _role_name(item) in CALL_ROLES:
                 calls = messages[-1].get("tool_calls", []) + message["tool_calls"]
                 messages[-1] = message | messages[-1] | {"tool_calls": calls}
                 learned[-1] &= is_learned
@@ -148,13 +148,14 @@ def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
     if not isinstance(written_role, str):
         raise UserError(f"{what} has no `role`.")
     _refuse_unreadable(fields, what, remarks)
-    role = ROLES.get(_role_name(item), written_role)  # The template may know a role of its own.
+    role_name = _role_name(item)
+    role = ROLES.get(role_name, written_role)  # The template may know a role of its own.
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
     content = content or fields.pop("refusal", content)
     calls = [call for key in CALLS for call in read_calls(fields.get(key), f"`{key}` of {what}")]
     thoughts = [as_text(fields[key], f"`{key}` of {what}") for key in REASONING if fields.get(key)]
 
-    if _role_name(item) in CALL_ROLES:
+    if role_name in CALL_ROLES:
         calls += read_calls(content, f"the calls of {what}")
         content = "" if calls else None
     elif role != "tool" and isinstance(content, list | tuple):
@@ -172,7 +173,7 @@ def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
         remarks.refuse(f"{what} has two different texts as its reasoning. Keep one.")
 
     read = read_result if role == "tool" else as_text
-    message = {"role": role, "content": "" if content is None else read(content, what)}
+    message: Message = {"role": role, "content": "" if content is None else read(content, what)}
     others = fields.keys() - READ_FROM_MESSAGE
     message |= {name: value for name, value in item.items() if normal_name(name) in others}
     if thoughts:

@@ -4,7 +4,6 @@ import pytest
 
 from scops.config import DataConfig
 from scops.data import open_dataset
-from scops.errors import UserError
 from tests.data.chat_examples import conversation, replies
 
 KINDS = {
@@ -31,8 +30,8 @@ def test_copies_of_named_validation_are_left_out(write, tokenizer, numbers, tmp_
     train, valid = open_dataset(DataConfig(f"{tmp_path}/data", held_out, 64), tokenizer, seed=0)
     assert (numbers(train), numbers(valid)) == ([0, 1, 3, 4, 5], [2, 7]) and train.corrected
     assert "valid.jsonl is in data.valid" in caplog.text and "1 rows" in caplog.text
-    with pytest.raises(UserError, match="leaves nothing to train on"):
-        open_dataset(DataConfig(held_out, held_out), tokenizer, seed=0)
+    train, valid = open_dataset(DataConfig(held_out, held_out), tokenizer, seed=0)
+    assert (numbers(train), valid) == ([2, 7], None) and "no validation" in caplog.text
 
 
 @pytest.mark.parametrize("kind", KINDS)
