@@ -2,14 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from model import LoraConfig
 from scops.errors import UserError
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import place
@@ -58,11 +55,3 @@ def is_base_of(record: RunRecord, model: LoadedModel) -> bool:
         # It also took an amplitude from this key of a GGUF, which llama.cpp ignores.
         then = dataclasses.replace(then, attention_factor=now.attention_factor)
     return record.format > 1 or then == now
-
-
-def run_adapter(path: Path) -> tuple[LoraConfig, dict[str, Any]]:
-    """A LoRA run's adapter alone, for use over another copy of its base."""
-    run = SavedRun.open(path)
-    if run.record.lora is None:
-        raise UserError(f"{path} trained every weight, so it has no adapter; pass it as the model")
-    return run.record.lora, jax.device_put(run.weights["lora"])

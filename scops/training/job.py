@@ -141,9 +141,8 @@ def prepare(
     start = starting_point(_at_base_checkpoint(config, saved), dtype, mesh, own_tokenizer)
     source, tokenizer, shape, lora, frozen, inherited = start
     if config.model.chat_template:
-        tokenizer = tokenizer.with_template(
-            read_text(Path(config.model.chat_template).expanduser())
-        )
+        template = read_text(Path(config.model.chat_template).expanduser())
+        tokenizer = tokenizer.with_template(template)
     train, valid = open_dataset(
         config.data, tokenizer, seed=config.seed, exclude=[out], lenient=started_in_format == 1
     )
