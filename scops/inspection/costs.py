@@ -30,6 +30,12 @@ _KINDS = {
     "reduce-window": "reduce",
     "dynamic-update-slice": "update",
 }
+_ATTENTION_PRODUCTS = {
+    "attention_forward": 2,
+    "attention_backward": 5,
+    "attention_dk_dv": 4,  # This and the next are the backward pass for heads of 256.
+    "attention_dq": 3,
+}
 _COLLECTIVE = re.compile(r"all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute")
 _MOVES = {"parameter", "bitcast", "tuple", "copy", "transpose", "slice", "concatenate", "reshape"}
 _READ_A_PART = {"slice", "dynamic-slice", "gather"}
@@ -113,8 +119,7 @@ def _call_work(
     match kind:
         case "matmul":  # Its other output is cuBLAS's workspace.
             return _matmul_flops(call, program), nbytes - _total(call.outputs[1:])
-        case "attention_forward" | "attention_backward":  # Queries are [batch, length, ...].
-            products = 2 if kind == "attention_forward" else 5
+        case _ if products := _ATTENTION_PRODUCTS.get(kind):  # Queries are [batch, length, ...].
             return 2 * products * inputs[0].size * inputs[0].dims[1] * occupancy.scores, nbytes
         case "cache_attention":  # Keys are [batch, KV heads, capacity, dim].
             queries, keys = inputs[:2]

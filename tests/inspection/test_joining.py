@@ -54,6 +54,12 @@ ENTRY %main () -> f32[] {{
   %flash = bf16[2,128,4,64]{{3,2,1,0}} custom-call(%q, /*index=1*/%q, %q), {MOSAIC}, {
     scope("layers_2/self_attn/attention_forward/mpmd_map")
 }
+  %dq = bf16[2,128,4,64]{{3,2,1,0}} custom-call(%q), {MOSAIC}, {
+    scope("transpose(jvp(layers_3))/self_attn/attention_dq/mpmd_map")
+}
+  %scan = bf16[2,128,4,64]{{3,2,1,0}} custom-call(%q), {MOSAIC}, {
+    scope("layers_4/linear_attn/jit(scan)/delta_rule_forward/mpmd_map")
+}
   %matvec = bf16[3,256]{{1,0}} custom-call(%codes), {MOSAIC}, {
     scope("Transformer._logits/quantized_matvec/mpmd_map")
 }
@@ -79,6 +85,8 @@ ENTRY %main () -> f32[] {{
                 4 * 2 * 128 * 4 * 64 * 2,
             ),
         ),
+        ("dq", ("layers_3", "self_attn: attention_dq, backward", 3 * 2 * 4 * 128**2 * 64, 2**18)),
+        ("scan", ("layers_4", "linear_attn: delta_rule_forward", 0, 2**18)),
         ("matvec", ("head", "head: quantized_matvec", 2 * 3 * 256 * 256, 256 * 256 // 2 + 3 * 512)),
     ],
 )
