@@ -1,6 +1,6 @@
-"""`pallas_ops` inside another Flax model: an NNX encoder that learns whether a sequence repeats its first token.
+"""`pallas_ops` in another Flax model: an NNX encoder learns if a sequence repeats its first token.
 
-The ops are plain differentiable functions. They run as Pallas kernels on a Hopper GPU, and through XLA on a CPU.
+The ops are plain differentiable functions: Pallas kernels on a Hopper GPU, and XLA on a CPU.
 """
 
 import jax

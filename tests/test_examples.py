@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -5,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from scops.formats import load_tokenizer
+from scops.generation.replies import parse_reply
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -14,22 +18,57 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("examples")
 
 
-def figures(folder, label, name, *args):
+def run(folder, name, *args):
     environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(ROOT)}
     command = [sys.executable, str(ROOT / "examples" / name), *args]
     done = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr
-    return [float(figure) for figure in re.findall(rf"{label} ?(\d+\.\d+)", done.stdout)]
+    return done.stdout
 
 
-def test_each_example_is_short_and_is_run_here():
-    examples = list((ROOT / "examples").glob("*.py"))
+def figures(folder, label, name, *args):
+    found = re.findall(rf"{label} ?(\d+\.\d+)", run(folder, name, *args))
+    return [float(figure) for figure in found]
+
+
+def test_each_example_is_short_and_is_tested():
+    examples = list((ROOT / "examples").rglob("*.py"))
     assert examples
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
     for path in examples:
         assert len(path.read_text().splitlines()) < 60
-        assert f'"{path.name}"' in Path(__file__).read_text()
+        assert f'{path.name}"' in tests
+
+
+def test_the_tutorials_calls_are_held_out_and_parse_back(folder, tiny_model):
+    run(folder, "tool_calls/write_data.py")
+    train, test = (
+        [json.loads(line) for line in (folder / name).read_text().splitlines()]
+        for name in ("train.jsonl", "test.jsonl")
+    )
+    template = (ROOT / "examples" / "tool_calls" / "template.jinja").read_text()
+    tokenizer = load_tokenizer(tiny_model("qwen2")).with_template(template)
+    for row in test:
+        calls = row["messages"][-1]["tool_calls"]
+        assert all(seen["messages"][-1].get("tool_calls") != calls for seen in train)
+        text = tokenizer.render_chat(
+            row["messages"], add_generation_prompt=False, tools=row["tools"]
+        )
+        assert parse_reply(text.rpartition("assistant\n")[2]).tool_calls == calls
+
+
+@pytest.mark.slow
+def test_the_tutorials_config_and_scoring_take_any_gguf(folder, tiny_model):
+    run(folder, "tool_calls/write_data.py")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (folder / "base.gguf").symlink_to(tiny_model("qwen2-Q8_0.gguf"))
+    config = "examples/tool_calls/tune.yaml"
+    assert "set_timer(minutes)" in run(
+        folder, ROOT / "train.py", config, "data.seq_len=256", "--dry-run"
+    )
+    assert run(folder, "tool_calls/score.py", "base.gguf").endswith("0 of 32 right\n")
 
 
 @pytest.mark.slow
@@ -62,4 +101,5 @@ def test_the_code_on_the_python_page_runs(folder):
     )
     [perplexity] = figures(folder, r"\n", script)
     assert 1 < perplexity < 2048
+    assert (folder / "tiny.gguf").exists()
     assert (folder / "curves.png").exists() and (folder / "runs/lion/checkpoints/10").exists()

@@ -109,7 +109,7 @@ class Engine:
         calls = math.ceil((count - 1) / steps)
         padded, lengths = _padded(prompts)
         capacity = bucket(int(lengths.max()) + calls * steps, SMALLEST_CACHE)
-        require_cache_fits(self.model.config, self.model.dtype, len(padded), capacity)
+        require_cache_fits(self.model.config, jnp.dtype(self.model.dtype), len(padded), capacity)
         sampler = Sampler.of(sampling, len(padded))
 
         logits, cache = _prefill(self.model, capacity, self.ready, padded, lengths)
@@ -129,7 +129,7 @@ class Engine:
 
 def require_in_vocabulary(ids: ArrayLike, model: Transformer) -> None:
     """JAX would clamp a bad index without a word."""
-    for token in np.min(ids), np.max(ids):
+    for token in np.asarray(ids).min(), np.asarray(ids).max():
         if not 0 <= token < model.config.vocab_size:
             raise UserError(
                 f"the token id {token} is outside the model's vocabulary "
@@ -138,7 +138,7 @@ def require_in_vocabulary(ids: ArrayLike, model: Transformer) -> None:
 
 
 @lru_cache
-def require_cache_fits(config: ModelConfig, dtype: Any, rows: int, capacity: int) -> None:
+def require_cache_fits(config: ModelConfig, dtype: np.dtype, rows: int, capacity: int) -> None:
     """A CPU would go on allocating until the system ended the process."""
     one_row = jax.eval_shape(lambda: KVCache.empty(config, 1, capacity, dtype))
     need = rows * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one_row))

@@ -76,7 +76,7 @@ def decode_step(engine: Engine, sampling: Sampling, *, rows: int, context: int) 
     if context > longest:
         raise UserError(f"--context can be {longest} at most for this model, not {context}")
     capacity = bucket(context + steps, SMALLEST_CACHE)
-    require_cache_fits(model.config, model.dtype, padded, capacity)
+    require_cache_fits(model.config, jnp.dtype(model.dtype), padded, capacity)
     cache = KVCache.empty(model.config, padded, capacity, model.dtype)
     last = jnp.zeros(padded, jnp.int32)
     sampler = Sampler.of(sampling, padded)
