@@ -87,12 +87,14 @@ def adapter_folder(model: LoadedModel, target: str, original: Original | None) -
     config = model.config
     if config.tied_embeddings and HEAD in lora.modules_to_save and lora.adapts(HEAD):
         raise UserError(f"peft cannot both save and adapt a tied {HEAD}; export the model merged")
-    tensors = factor_tensors(model, peft_factors(config), target)
     own = flatten_dict(model.lora_params)
 
     # As peft does for a resized model, the embedding and head are stored whole if any row is new.
     whole = {path for path in own if path[-1] not in ("a", "b", "rows")}
     whole |= {(*path[:-1], "weight") for path in own if path[-1] == "rows"}
+    # peft renames a multimodal model's factors for its text model, but no whole weights.
+    prefix = original.stored.origin.prefix if original and not whole else "model."
+    tensors = factor_tensors(model, peft_factors(config, prefix), target)
     _, weights = merged_weights(model)
     for path in sorted(whole):
         *module, leaf = path

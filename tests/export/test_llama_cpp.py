@@ -19,7 +19,10 @@ from scops.generation.compare import probe_text
 
 FAMILIES = {"llama": "Q4_K_M", "qwen2": "Q5_K_M", "qwen3": "Q6_K"}
 TEXT = probe_text()[:3000].strip()
-AWKWARD = "He's  paid 1234567.89 for café, 東京 and 🦉.\n\n1. \tx\r\n   <|im_start|>user\nI'LL go<|im_end|>\n "
+AWKWARD = (
+    "He's  paid 1234567.89 for café, 東京 and 🦉.\n\n1. \tx\r\n"
+    "   <|im_start|>user\nI'LL go<|im_end|>\n "
+)
 WINDOW, CHUNKS = 128, 2
 
 
@@ -81,14 +84,19 @@ def test_rope_scaling_travels(scaling, tiny, llama, perplexity, tmp_path):
     assert llama.perplexity(out, TEXT, WINDOW, CHUNKS) == pytest.approx(perplexity(model), rel=1e-3)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("llama", ("all", "embed_tokens", "lm_head")),
+        ("qwen3", ("all",)),
+        pytest.param("qwen3.5", ("all",), marks=pytest.mark.slow),
+    ],
+)
 def test_an_adapter_acts_the_same_merged_and_apart(
-    family, tiny, adapted, llama, perplexity, tmp_path
+    family, targets, tiny, adapted, llama, perplexity, tmp_path
 ):
-    model, (base, adapter, merged) = (
-        adapted(tiny(family)),
-        (tmp_path / f"{name}.gguf" for name in "bam"),
-    )
+    model = adapted(tiny(family), targets=targets)
+    base, adapter, merged = (tmp_path / f"{name}.gguf" for name in ("base", "adapter", "merged"))
     export_model(tiny(family), base, quantize="f32")
     export_model(model, adapter, adapter_only=True)
     export_model(model, merged, quantize="f32")
@@ -100,12 +108,10 @@ def test_an_adapter_acts_the_same_merged_and_apart(
 
 
 @pytest.mark.parametrize(("family", "mix"), FAMILIES.items())
-def test_the_file_matches_the_one_from_llama_cpps_own_tools(family, mix, tiny, shared, tmp_path):
-    export_model(tiny(family), tmp_path / "model.gguf", quantize=mix)
-    ours, theirs = (
-        read_gguf(tmp_path / "model.gguf"),
-        read_gguf(shared / "models" / f"{family}-{mix}.gguf"),
-    )
+def test_the_file_matches_the_one_from_llama_cpps_own_tools(family, mix, shared, tmp_path):
+    export_model(load_model(shared / "models" / family), tmp_path / "model.gguf", quantize=mix)
+    ours = read_gguf(tmp_path / "model.gguf")
+    theirs = read_gguf(shared / "models" / f"{family}-{mix}.gguf")
     assert ours.tensors.keys() == theirs.tensors.keys()
     for name, tensor in theirs.tensors.items():
         assert (ours.tensors[name].kind, ours.tensors[name].shape) == (tensor.kind, tensor.shape)
@@ -180,7 +186,7 @@ def test_llama_cpp_knows_every_stop_id(tiny, llama, tmp_path):
 
 
 def test_a_tokenizer_without_a_bos_gets_none_from_llama_cpp(tiny, llama, tmp_path):
-    """As Qwen's. llama.cpp takes token 11 for the BOS of a file that names none, and must never put it in."""
+    """As Qwen's. llama.cpp then takes token 11 for the BOS, and must never put it in."""
     tokenizer = dataclasses.replace(tiny("qwen2").tokenizer, bos_id=None)
     export_model(
         dataclasses.replace(tiny("qwen2"), tokenizer=tokenizer), out := tmp_path / "model.gguf"

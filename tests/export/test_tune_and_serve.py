@@ -26,8 +26,8 @@ def write_run(folder, base, steps, seq_len):
     return folder / "tune.yaml"
 
 
-def test_a_run_exports_and_neither_it_nor_its_base_is_written_over(scops, shared, tmp_path):
-    (base := tmp_path / "base.gguf").write_bytes((shared / "models/qwen2-Q5_K_M.gguf").read_bytes())
+def test_a_run_exports_and_neither_it_nor_its_base_is_written_over(scops, tiny_model, tmp_path):
+    (base := tmp_path / "base.gguf").write_bytes((tiny_model("qwen2-Q8_0.gguf")).read_bytes())
     assert scops("train", write_run(tmp_path, base, steps=2, seq_len=64)).status == 0
 
     report = json.loads(
@@ -36,7 +36,7 @@ def test_a_run_exports_and_neither_it_nor_its_base_is_written_over(scops, shared
     assert report["type"] == "f32"
     assert report["kl"] < 1e-6 < report["adapter_kl"]
     over_dense = (
-        shared / "models/qwen2",
+        tiny_model("qwen2"),
         tmp_path / "peft",
         "--adapter",
         tmp_path / "run",

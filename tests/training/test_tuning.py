@@ -18,14 +18,14 @@ from scops.training.job import prepare
 
 
 @pytest.fixture(scope="module")
-def tuning(shared, tmp_path_factory):
+def tuning(tiny_model, tmp_path_factory):
     """Makes configs for an adapter over the small Qwen2."""
     folder = tmp_path_factory.mktemp("tuning")
     rows = [{"question": f"[red]{n} + {n}?", "answer": str(2 * n)} for n in range(8)]
     rows.append({"question": "long " * 200, "answer": "lost"})
     (folder / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = [
-        *(f"model.source={shared / 'models/qwen2'}", "lora={rank: 2, targets: [v_proj]}"),
+        *(f"model.source={tiny_model('qwen2')}", "lora={rank: 2, targets: [v_proj]}"),
         *(
             f"data.train={folder / 'sums.jsonl'}",
             f"data.cache={folder / 'cache'}",
@@ -42,10 +42,10 @@ def tuning(shared, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def project(shared, tuning, tmp_path_factory):
+def project(tiny_model, tuning, tmp_path_factory):
     """A folder with a GGUF, and a run that tuned it."""
     folder = tmp_path_factory.mktemp("project")
-    shutil.copyfile(shared / "models/qwen2-Q5_K_M.gguf", folder / "base.gguf")
+    shutil.copyfile(tiny_model("qwen2-Q8_0.gguf"), folder / "base.gguf")
     train(tuning(folder / "run", f"model.source={folder / 'base.gguf'}"))
     return folder
 
@@ -74,14 +74,14 @@ def test_qlora_trains_and_stores_only_the_adapter(project, tuning, logged):
     )
 
 
-def test_the_base_is_found_after_a_move_and_never_mistaken(project, tuning, shared, tmp_path):
+def test_the_base_is_found_after_a_move_and_never_mistaken(project, tuning, tiny_model, tmp_path):
     moved = project.rename(tmp_path / "moved")
     try:
         assert load_model(moved / "run").lora.rank == 2
         alone = shutil.copytree(moved / "run", tmp_path / "run")
         with pytest.raises(UserError, match="is gone"):
             load_model(alone)
-        shutil.copyfile(shared / "models/qwen3-Q6_K.gguf", tmp_path / "base.gguf")
+        shutil.copyfile(tiny_model("qwen3-Q8_0.gguf"), tmp_path / "base.gguf")
         with pytest.raises(UserError, match="has changed"):
             load_model(alone)
         with pytest.raises(UserError, match=r"model\.source's fingerprint: was"):
@@ -147,15 +147,15 @@ def test_a_dry_run_shows_targets_counts_and_memory_and_writes_nothing(
     assert not (tmp_path / "run").exists()
 
 
-def test_a_tokenizer_larger_than_the_model_is_refused(small, shared, tmp_path):
+def test_a_tokenizer_larger_than_the_model_is_refused(small, tiny_model, tmp_path):
     with pytest.raises(UserError, match="the tokenizer has 512 tokens, but the model only 300"):
-        prepare(small(tmp_path, f"model.tokenizer={shared / 'models/qwen2'}"))
+        prepare(small(tmp_path, f"model.tokenizer={tiny_model('qwen2')}"))
 
 
 def test_an_end_of_turn_with_twins_in_the_head_is_called_untrained(
-    tuning, shared, tmp_path, caplog
+    tuning, tiny_model, tmp_path, caplog
 ):
-    job, base = prepare(tuning(tmp_path)), load_model(shared / "models/qwen2", dtype="float32")
+    job, base = prepare(tuning(tmp_path)), load_model(tiny_model("qwen2"), dtype="float32")
     assert "never to have been trained" not in caplog.text
 
     head = np.array(

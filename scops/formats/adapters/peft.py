@@ -24,13 +24,14 @@ from scops.formats.adapters.contents import (
     take_tensor,
 )
 from scops.formats.hf.file import read_safetensors
-from scops.formats.hf.layout import hf_name, text_model_name
+from scops.formats.hf.layout import MULTIMODAL_PREFIX, hf_name, text_model_name
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import ParamPath, StoredTensor
 from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from scops.formats.vocabulary import vocabulary_matrix, with_rows
 from scops.text import Tokenizer
-from scops.text.json_file import read_json, read_text
+from scops.text.hf_files import read_templates
+from scops.text.json_file import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +57,9 @@ MAX_REPEATS = 3
 type Tensors = dict[str, StoredTensor]
 
 
-def peft_factors(config: ModelConfig) -> FactorFormat:
+def peft_factors(config: ModelConfig, prefix: str = "model.") -> FactorFormat:
     def name(path: ParamPath) -> str:
-        module = PREFIX + hf_name(path[:-1])
+        module = PREFIX + hf_name(path[:-1], prefix)
         if path[0] == EMBEDDING:
             return f"{module}.lora_embedding_{'B' if path[-1] == 'a' else 'A'}"
         return f"{module}.lora_{path[-1].upper()}.weight"
@@ -202,7 +203,7 @@ def _alpha(settings: Fields, module: ParamPath, rank: int) -> float:
 def _setting_for(module: ParamPath, settings: Fields, key: str, default: float) -> float:
     """The value of the first pattern that matches the end of the module's name."""
     patterns = Fields(settings.get(key, dict, {}))
-    names = hf_name(module), hf_name(module, "model.language_model.")
+    names = hf_name(module), hf_name(module, MULTIMODAL_PREFIX)
     for pattern in patterns.values:
         if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+?{]", pattern)) > MAX_REPEATS:
             raise ValueError(f"{key} {pattern!r:.60} repeats too much to be matched safely")
@@ -271,8 +272,11 @@ def _changed_rows(matrix: np.ndarray, model: LoadedModel, name: str) -> list[int
 def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
     """The adapter's, with the base's stop ids and defaults wherever it has none."""
     if not (folder / "tokenizer.json").is_file():
-        template = folder / "chat_template.jinja"
-        return base.with_template(read_text(template)) if base and template.is_file() else base
+        named = read_templates(folder)
+        template = named.pop("default", None)
+        if base and template:
+            return dataclasses.replace(base.with_template(template), named_templates=named)
+        return base
     own = Tokenizer.load(folder)
     if base is None:
         return own
