@@ -1,6 +1,7 @@
 """A model as a folder for transformers, and an adapter as one for peft."""
 
 import json
+import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,12 +25,15 @@ from scops.export.weights import PendingTensor, factor_tensors, merged_weights
 from scops.formats.adapters.peft import PREFIX, peft_factors
 from scops.formats.dtypes import resolve_dtype
 from scops.formats.hf.config import config_to_hf
-from scops.formats.hf.layout import hf_name
+from scops.formats.hf.layout import MULTIMODAL_PREFIX, hf_name
 from scops.formats.hf.model import CONFIG, WEIGHTS
 from scops.formats.loaded import LoadedModel
 from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from scops.text import Tokenizer
 
+logger = logging.getLogger(__name__)
+
+MULTIMODAL_KEYS = {"^model.": MULTIMODAL_PREFIX}
 COMPANIONS = ("LICEN[SC]E*", "NOTICE*", "USE_POLICY*", "*processor_config.json")
 
 
@@ -67,11 +71,9 @@ def model_folder(model: LoadedModel, target: str, original: Original | None) -> 
         prefix = origin.prefix
         untouched = {name: PendingTensor.copy_of(t) for name, t in origin.untouched.items()}
         copied = [path for name in COMPANIONS for path in origin.path.glob(name) if path.is_file()]
-        for path, tensor in original.stored.tensors.items():
-            if (
-                len(tensor.shape) == 1 and tensor.kind == "F32"
-            ):  # as the delta rule's rates often are
-                kinds[path] = "F32"
+        # Published folders keep some vectors, such as the delta rule's rates, in float32.
+        vectors = {path: t.kind for path, t in original.stored.tensors.items() if len(t.shape) == 1}
+        kinds |= {path: kind for path, kind in vectors.items() if kind == "F32"}
     else:
         warn_of_untouched(original)
     tensors = {
@@ -87,14 +89,18 @@ def adapter_folder(model: LoadedModel, target: str, original: Original | None) -
     config = model.config
     if config.tied_embeddings and HEAD in lora.modules_to_save and lora.adapts(HEAD):
         raise UserError(f"peft cannot both save and adapt a tied {HEAD}; export the model merged")
+    if original and original.stored.origin.prefix == MULTIMODAL_PREFIX:
+        logger.warning(
+            "The adapter is named for AutoModelForCausalLM. Over the multimodal class, peft finds "
+            "it only with key_mapping=%s.",
+            MULTIMODAL_KEYS,
+        )
+    tensors = factor_tensors(model, peft_factors(config), target)
     own = flatten_dict(model.lora_params)
 
     # As peft does for a resized model, the embedding and head are stored whole if any row is new.
     whole = {path for path in own if path[-1] not in ("a", "b", "rows")}
     whole |= {(*path[:-1], "weight") for path in own if path[-1] == "rows"}
-    # peft renames a multimodal model's factors for its text model, but no whole weights.
-    prefix = original.stored.origin.prefix if original and not whole else "model."
-    tensors = factor_tensors(model, peft_factors(config, prefix), target)
     _, weights = merged_weights(model)
     for path in sorted(whole):
         *module, leaf = path

@@ -25,6 +25,7 @@ from scops.text import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+FILE_TYPE = "general.file_type"
 # Prefixes of the keys that describe one file's bytes, not its model.
 FILE_KEYS = ("split.", "quantize.", "general.alignment", "general.uuid")
 # A block for multi-token prediction may have an embedding and a head of its own.
@@ -51,8 +52,10 @@ def model_gguf(model: LoadedModel, target: str, original: Original | None) -> GG
     _say_how_to_serve(tokenizer)
 
     general = _general("model", target)
-    stored_type = original and original.stored.origin.metadata.get("general.file_type")
-    kinds = choose_kinds(weights, config, target, stored_type == general["general.file_type"])
+    published = {}
+    if original and original.stored.origin.metadata.get(FILE_TYPE) == general[FILE_TYPE]:
+        published = {path: tensor.kind for path, tensor in original.stored.tensors.items()}
+    kinds = choose_kinds(weights, config, target, published)
     tensors = {
         names[path]: weight.pending(kinds[path], config.family.gguf.layout(path, config))
         for path, weight in weights.items()
@@ -104,7 +107,7 @@ def _general(kind: str, target: str) -> dict[str, Any]:
     file_type = "ALL_F32" if target == "f32" else f"MOSTLY_{target.upper()}"
     return {
         "general.type": kind,
-        "general.file_type": gguf.LlamaFileType[file_type].value,
+        FILE_TYPE: gguf.LlamaFileType[file_type].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
 

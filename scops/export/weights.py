@@ -159,9 +159,12 @@ def matrices_among(
 
 
 def choose_kinds(
-    weights: Mapping[ParamPath, Merged], config: ModelConfig, target: str, is_labelled: bool
+    weights: Mapping[ParamPath, Merged],
+    config: ModelConfig,
+    target: str,
+    published: Mapping[ParamPath, str],
 ) -> dict[ParamPath, str]:
-    """The GGML type of each weight. `is_labelled` says that the source calls itself `target`."""
+    """The GGML type of each weight. `published` has those of an original in this very mix."""
     matrices = matrices_among(weights, config)
     kinds = dict.fromkeys(weights, "F32")
     if target not in MIXES:
@@ -175,11 +178,17 @@ def choose_kinds(
     }
     # Publishers vary a mix tensor by tensor. A source that has this mix keeps its own choices.
     agreement = {mix: len(plan.items() & stored.items()) for mix, plan in plans.items()}
-    has_mix = is_labelled or agreement[target] == max(agreement.values()) > len(stored) / 2
+    has_mix = published or agreement[target] == max(agreement.values()) > len(stored) / 2
     for path, kind in stored.items():
         is_unchanged = matrices[path].update is None and matrices[path].rows is None
-        keeps = has_mix if kind in ENCODERS else is_unchanged and kind not in FLOATS
-        kinds[path] = kind if keeps else plans[target][path]
+        if kind in ENCODERS:
+            kinds[path] = kind if has_mix else plans[target][path]
+        elif kind not in FLOATS and is_unchanged:  # Its bytes can be copied, though not made.
+            kinds[path] = kind
+        elif published.get(path) in (*ENCODERS, *FLOATS):
+            kinds[path] = published[path]
+        else:
+            kinds[path] = plans[target][path]
     return kinds
 
 

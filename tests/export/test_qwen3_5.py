@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 from scops.data import Batch
 from scops.export import export_model
 from scops.export.containers import write_gguf, write_safetensors
+from scops.export.folders import MULTIMODAL_KEYS
 from scops.export.weights import PendingTensor
 from scops.formats import load_model
 from scops.formats.adapters import apply_adapter
@@ -121,11 +122,13 @@ def test_adapters_pass_to_and_from_the_multimodal_class(
     export_model(model, tmp_path / "merged", quantize="f32")
     assert_same_logits(model, open_folder(tmp_path / "merged", multimodal))
     export_model(model, tmp_path / "ours", adapter_only=True)
-    for loader in transformers.AutoModelForCausalLM, multimodal:
+    for loader, keys in (transformers.AutoModelForCausalLM, None), (multimodal, MULTIMODAL_KEYS):
         base = loader.from_pretrained(folder, dtype=torch.float32)
-        assert_same_logits(model, peft.PeftModel.from_pretrained(base, tmp_path / "ours"))
+        theirs = peft.PeftModel.from_pretrained(base, tmp_path / "ours", key_mapping=keys)
+        assert_same_logits(model, theirs)
 
 
+@pytest.mark.slow
 def test_a_gguf_keeps_its_prediction_block_and_the_types_we_cannot_make(shared, adapted, tmp_path):
     file = read_gguf(shared / "families/qwen3.5-mixed.gguf")
     block = {
@@ -149,6 +152,7 @@ def test_a_gguf_keeps_its_prediction_block_and_the_types_we_cannot_make(shared, 
     assert written.metadata["qwen35.block_count"] == 3
 
 
+@pytest.mark.slow
 def test_a_joined_base_is_written_apart_but_its_adapter_joined(shared, adapted, logits, tmp_path):
     base = load_model(shared / "families/qwen3.5-joined-Q8_0.gguf")
     export_model(base, tmp_path / "merged.gguf", quantize="q8_0")

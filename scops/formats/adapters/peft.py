@@ -57,9 +57,9 @@ MAX_REPEATS = 3
 type Tensors = dict[str, StoredTensor]
 
 
-def peft_factors(config: ModelConfig, prefix: str = "model.") -> FactorFormat:
+def peft_factors(config: ModelConfig) -> FactorFormat:
     def name(path: ParamPath) -> str:
-        module = PREFIX + hf_name(path[:-1], prefix)
+        module = PREFIX + hf_name(path[:-1])
         if path[0] == EMBEDDING:
             return f"{module}.lora_embedding_{'B' if path[-1] == 'a' else 'A'}"
         return f"{module}.lora_{path[-1].upper()}.weight"
