@@ -5,9 +5,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from model.families.fields import Fields
 from model.families.layout import Layout
@@ -17,23 +17,22 @@ if TYPE_CHECKING:
 
 ParamPath = tuple[str, ...]
 Settings = dict[str, Any]
+MEMBERS: dict[str, tuple[str, ...]] = {
+    "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"),
+    "mlp": ("gate_proj", "up_proj", "down_proj"),
+}
+JOINED_QKV: dict[str, tuple[str, ...]] = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
 
 
+@dataclass(frozen=True)
 class Spelling:
     """A family in one format."""
 
     name: str  # config.json's `model_type`, or a GGUF's `general.architecture`
-
-    def read(self, fields: Fields, layers: int) -> Settings:
-        """The family's own fields of a `ModelConfig`, from the file's settings."""
-        return {}
-
-    def write(self, config: ModelConfig) -> Settings:
-        """The settings that `read` reads."""
-        return {}
-
-    def parameter_layout(self, path: ParamPath, config: ModelConfig) -> Layout:
-        return Layout()
+    # The family's own fields of a `ModelConfig`, from the file's settings and count of layers.
+    read: Callable[[Fields, int], Settings] = lambda fields, layers: {}
+    write: Callable[[ModelConfig], Settings] = lambda config: {}  # the settings that `read` reads
+    parameter_layout: Callable[[ParamPath, ModelConfig], Layout] = lambda path, config: Layout()
 
     def layout(self, path: ParamPath, config: ModelConfig) -> Layout:
         """Of a parameter, or of an adapter's factor: B has its matrix's rows, and A its columns."""
@@ -43,32 +42,29 @@ class Spelling:
         return Layout(columns=matrix.columns) if path[-1] == "a" else Layout(rows=matrix.rows)
 
 
+@dataclass(frozen=True, kw_only=True)
 class HFSpelling(Spelling):
     model_class: str
     multimodal_name: str | None = None  # of a config that holds this one as `text_config`
-    defaults: ClassVar[Mapping[str, Any]] = {}  # what transformers takes for an absent key
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for absent keys
     unused: tuple[str, ...] = ()  # prefixes of the tensors that are no part of the text model
 
 
+@dataclass(frozen=True, kw_only=True)
 class GGUFSpelling(Spelling):
     # All that llama.cpp computes in these modules. The gguf package also knows other models' names
     # there, and would give a new `mlp/gate` that of a router.
-    members: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"),
-        "mlp": ("gate_proj", "up_proj", "down_proj"),
-    }
+    members: Mapping[str, tuple[str, ...]] = field(default_factory=MEMBERS.copy)
     # The last parts of paths that the gguf package knows under another spelling.
-    renamed: ClassVar[Mapping[str, str]] = {}
+    renamed: Mapping[str, str] = field(default_factory=dict)
     # Tensors that a converter may write in place of several, whose rows they hold in turn.
-    joined: ClassVar[Mapping[str, tuple[str, ...]]] = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
+    joined: Mapping[str, tuple[str, ...]] = field(default_factory=JOINED_QKV.copy)
     rope_freqs: bool = False  # llama.cpp reads a table that divides RoPE's frequencies.
-
-    def is_70b(self, config: ModelConfig) -> bool:
-        """llama.cpp tells this size from the depth, and quantizes it differently."""
-        return False
+    # llama.cpp tells this size from the depth, and quantizes it differently.
+    is_70b: Callable[[ModelConfig], bool] = lambda config: False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     name: str  # a config's `architecture`
     hf: HFSpelling

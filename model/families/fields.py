@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 REQUIRED: Any = object()
+MAX_SIZE = 2**31 - 1
 DESCRIPTIONS = {
     int: "a whole number",
     float: "a number",
@@ -45,8 +46,8 @@ class Fields:
             raise ValueError(f"{self.prefix}{key} should be above {bound}, not {value}")
         return value
 
-    def size(self, key: str, default: Any = REQUIRED) -> int:
+    def size(self, key: str, default: Any = REQUIRED, limit: int = MAX_SIZE) -> int:
         value = self.get(key, int, default)
-        if not 0 < value < 2**31:
-            raise ValueError(f"{self.prefix}{key} should be a positive 32-bit number, not {value}")
+        if not 0 < value <= limit:
+            raise ValueError(f"{self.prefix}{key} should be from 1 to {limit:,}, not {value:,}")
         return value

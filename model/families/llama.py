@@ -13,35 +13,28 @@ if TYPE_CHECKING:
     from model.config import ModelConfig
 
 
-class LlamaHF(HFSpelling):
-    name = "llama"
-    model_class = "LlamaForCausalLM"
-
-    def write(self, config: ModelConfig) -> Settings:
-        """To transformers, a Llama with a window is a Mistral."""
-        if config.sliding_window is None:
-            return {}
-        return {
-            "architectures": ["MistralForCausalLM"],
-            "model_type": "mistral",
-            "sliding_window": config.sliding_window,
-        }
+def _write_window(config: ModelConfig) -> Settings:
+    """To transformers, a Llama with a window is a Mistral."""
+    mistral = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    return mistral | {"sliding_window": config.sliding_window} if config.sliding_window else {}
 
 
-class LlamaGGUF(GGUFSpelling):
-    name = "llama"
-    rope_freqs = True
-
-    def parameter_layout(self, path: ParamPath, config: ModelConfig) -> Layout:
-        """llama.cpp's RoPE turns neighbouring values of a head, and the model's its two halves."""
-        heads = {"q_proj": config.heads, "k_proj": config.kv_heads}.get(path[-2])
-        if heads is None:
-            return Layout()
-        halves = np.arange(heads * config.head_dim).reshape(heads, 2, -1)
-        return Layout(rows=halves.swapaxes(1, 2).ravel())
-
-    def is_70b(self, config: ModelConfig) -> bool:
-        return config.layers == 80 and config.kv_heads < config.heads
+def _interleaved(path: ParamPath, config: ModelConfig) -> Layout:
+    """llama.cpp's RoPE turns neighbouring values of a head, and the model's its two halves."""
+    heads = {"q_proj": config.heads, "k_proj": config.kv_heads}.get(path[-2])
+    if heads is None:
+        return Layout()
+    halves = np.arange(heads * config.head_dim).reshape(heads, 2, -1)
+    return Layout(rows=halves.swapaxes(1, 2).ravel())
 
 
-LLAMA = Family("llama", LlamaHF(), LlamaGGUF())
+LLAMA = Family(
+    "llama",
+    HFSpelling("llama", write=_write_window, model_class="LlamaForCausalLM"),
+    GGUFSpelling(
+        "llama",
+        parameter_layout=_interleaved,
+        rope_freqs=True,
+        is_70b=lambda config: config.layers == 80 and config.kv_heads < config.heads,
+    ),
+)

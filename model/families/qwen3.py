@@ -1,19 +1,17 @@
 """Qwen3: a Qwen2 with norms on Q and K in place of the biases."""
 
-from typing import ClassVar
+from model.families.family import Family, GGUFSpelling, HFSpelling
+from model.families.qwen2 import QWEN2
 
-from model.families.family import Family, GGUFSpelling
-from model.families.qwen2 import Qwen2HF
-
-
-class Qwen3HF(Qwen2HF):
-    name = "qwen3"
-    model_class = "Qwen3ForCausalLM"
-    defaults: ClassVar = Qwen2HF.defaults | {"head_dim": 128}
-
-
-class Qwen3GGUF(GGUFSpelling):
-    name = "qwen3"
-
-
-QWEN3 = Family("qwen3", Qwen3HF(), Qwen3GGUF(), qk_norm=True)
+QWEN3 = Family(
+    "qwen3",
+    HFSpelling(
+        "qwen3",
+        QWEN2.hf.read,
+        QWEN2.hf.write,
+        model_class="Qwen3ForCausalLM",
+        defaults={"head_dim": 128, "sliding_window": 4096},
+    ),
+    GGUFSpelling("qwen3"),
+    qk_norm=True,
+)

@@ -7,11 +7,11 @@ heads by their key head. It is the folder's tensors that move, since packed colu
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from model.families.family import Family, GGUFSpelling, HFSpelling, ParamPath, Settings
+from model.families.family import JOINED_QKV, Family, GGUFSpelling, HFSpelling, ParamPath, Settings
 from model.families.fields import Fields
 from model.families.layout import Encoding, Layout
 from model.families.patterns import (
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MIXERS = ("delta_rule", "delta_rule", "delta_rule", "attention")
 LESS_ONE = Encoding(lambda scale: scale - 1, lambda stored: stored + 1)
 NEGATIVE_EXP = Encoding(lambda a_log: -np.exp(a_log), lambda stored: np.log(-stored))
+LIMITS = {"key_dim": 2048, "value_dim": 2048, "conv_width": 64}  # and 1,024 heads
 HF_KEYS = {
     "key_heads": "linear_num_key_heads",
     "value_heads": "linear_num_value_heads",
@@ -43,66 +44,54 @@ GGUF_KEYS = {
 }
 
 
-class Qwen35HF(HFSpelling):
-    name = "qwen3_5_text"
-    model_class = "Qwen3_5ForCausalLM"
-    multimodal_name = "qwen3_5"
-    defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
-    unused = ("model.visual.", "mtp.")
-
-    def read(self, fields: Fields, layers: int) -> Settings:
-        mixers = read_layer_types(fields, layers, ("attention", "delta_rule"))
-        return _read(fields, HF_KEYS, mixers or _by_interval(fields, layers))
-
-    def write(self, config: ModelConfig) -> Settings:
-        return _write(config, HF_KEYS) | {"layer_types": write_layer_types(config)}
-
-    def parameter_layout(self, path: ParamPath, config: ModelConfig) -> Layout:
-        if "linear_attn" not in path:
-            is_norm = len(path) > 1 and path[-2].endswith("norm")
-            return Layout(encoding=LESS_ONE if is_norm else None)
-        rule = _delta_rule(config)
-        heads = np.arange(rule.value_heads).reshape(-1, rule.key_heads).T.ravel()
-        values = np.arange(rule.value_width).reshape(rule.value_heads, -1)[heads].ravel()
-        channels = np.concatenate([np.arange(2 * rule.key_width), 2 * rule.key_width + values])
-        return {
-            "in_proj_qkv": Layout(rows=channels),
-            "conv1d": Layout(rows=channels, depthwise=True),
-            "in_proj_z": Layout(rows=values),
-            "out_proj": Layout(columns=values),
-            **dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), Layout(rows=heads)),
-        }.get(path[2], Layout())
+def _read_hf(fields: Fields, layers: int) -> Settings:
+    mixers = read_layer_types(fields, layers, ("attention", "delta_rule"))
+    return _read(fields, HF_KEYS, mixers or _by_interval(fields, layers))
 
 
-class Qwen35GGUF(GGUFSpelling):
-    name = "qwen35"
-    renamed: ClassVar = {"dt_bias": "dt_proj.bias"}
-    joined: ClassVar = {
-        **GGUFSpelling.joined,
-        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+def _write_hf(config: ModelConfig) -> Settings:
+    return _write(config, HF_KEYS) | {"layer_types": write_layer_types(config)}
+
+
+def _hf_layout(path: ParamPath, config: ModelConfig) -> Layout:
+    if "linear_attn" not in path:
+        is_norm = len(path) > 1 and path[-2].endswith("norm")
+        return Layout(encoding=LESS_ONE if is_norm else None)
+    rule = _delta_rule(config)
+    heads = np.arange(rule.value_heads).reshape(-1, rule.key_heads).T.ravel()
+    values = np.arange(rule.value_width).reshape(rule.value_heads, -1)[heads].ravel()
+    channels = np.concatenate([np.arange(2 * rule.key_width), 2 * rule.key_width + values])
+    return {
+        "in_proj_qkv": Layout(rows=channels),
+        "conv1d": Layout(rows=channels, depthwise=True),
+        "in_proj_z": Layout(rows=values),
+        "out_proj": Layout(columns=values),
+        **dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), Layout(rows=heads)),
+    }.get(path[2], Layout())
+
+
+def _read_gguf(fields: Fields, layers: int) -> Settings:
+    recurrent = fields.get("attention.recurrent_layers", np.ndarray, np.empty(0))[:layers]
+    if len(recurrent) not in (0, layers):
+        raise ValueError("attention.recurrent_layers should have a flag for each layer")
+    mixers = ["delta_rule" if flag else "attention" for flag in recurrent]
+    return _read(fields, GGUF_KEYS, mixers or _by_interval(fields, layers))
+
+
+def _write_gguf(config: ModelConfig) -> Settings:
+    mixers = layer_mixers(config)
+    pairs = config.rotary_dim // 2
+    return _write(config, GGUF_KEYS) | {
+        "ssm.inner_size": _delta_rule(config).value_width,
+        "attention.recurrent_layers": np.array(mixers) == "delta_rule",
+        "full_attention_interval": [*mixers, "attention"].index("attention") + 1,
+        # m-RoPE deals the pairs in turn to time, height and width. For text it is plain RoPE.
+        "rope.dimension_sections": np.bincount(np.arange(pairs) % 3, minlength=4).astype("i4"),
     }
 
-    def read(self, fields: Fields, layers: int) -> Settings:
-        recurrent = fields.get("attention.recurrent_layers", np.ndarray, np.empty(0))[:layers]
-        if len(recurrent) not in (0, layers):
-            raise ValueError("attention.recurrent_layers should have a flag for each layer")
-        mixers = ["delta_rule" if flag else "attention" for flag in recurrent]
-        return _read(fields, GGUF_KEYS, mixers or _by_interval(fields, layers))
 
-    def write(self, config: ModelConfig) -> Settings:
-        mixers = layer_mixers(config)
-        pairs = config.rotary_dim // 2
-        return _write(config, GGUF_KEYS) | {
-            "ssm.inner_size": _delta_rule(config).value_width,
-            "attention.recurrent_layers": np.array(mixers) == "delta_rule",
-            "full_attention_interval": [*mixers, "attention"].index("attention") + 1,
-            # m-RoPE deals the pairs in turn to time, height and width. For text it is plain RoPE.
-            "rope.dimension_sections": np.bincount(np.arange(pairs) % 3, minlength=4).astype("i4"),
-        }
-
-    def parameter_layout(self, path: ParamPath, config: ModelConfig) -> Layout:
-        return Layout(encoding=NEGATIVE_EXP if "A_log" in path else None, float32="conv1d" in path)
+def _gguf_layout(path: ParamPath, config: ModelConfig) -> Layout:
+    return Layout(encoding=NEGATIVE_EXP if "A_log" in path else None, float32="conv1d" in path)
 
 
 def _by_interval(fields: Fields, layers: int) -> list[str]:
@@ -112,7 +101,9 @@ def _by_interval(fields: Fields, layers: int) -> list[str]:
 
 def _read(fields: Fields, keys: dict[str, str], mixers: list[str]) -> Settings:
     pattern = shortest_pattern(mixers)
-    rule = {ours: fields.size(theirs) for ours, theirs in keys.items()}
+    rule = {
+        ours: fields.size(theirs, limit=LIMITS.get(ours, 1024)) for ours, theirs in keys.items()
+    }
     return {
         "mixers": () if pattern == MIXERS else pattern,
         "delta_rule": rule if "delta_rule" in mixers else None,
@@ -131,8 +122,28 @@ def _delta_rule(config: ModelConfig) -> DeltaRuleConfig:
 
 QWEN3_5 = Family(
     "qwen3_5",
-    Qwen35HF(),
-    Qwen35GGUF(),
+    HFSpelling(
+        "qwen3_5_text",
+        _read_hf,
+        _write_hf,
+        _hf_layout,
+        model_class="Qwen3_5ForCausalLM",
+        multimodal_name="qwen3_5",
+        defaults={"head_dim": 256, "partial_rotary_factor": 0.25},
+        unused=("model.visual.", "mtp."),
+    ),
+    GGUFSpelling(
+        "qwen35",
+        _read_gguf,
+        _write_gguf,
+        _gguf_layout,
+        renamed={"dt_bias": "dt_proj.bias"},
+        joined={
+            **JOINED_QKV,
+            "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+            "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        },
+    ),
     qk_norm=True,
     gated_attention=True,
     partial_rope=True,

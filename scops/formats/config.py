@@ -7,15 +7,10 @@ from typing import Any
 from model import ModelConfig
 from model.config import DeltaRuleConfig
 from model.families import Family
-from model.families.fields import Fields
+from model.families.fields import MAX_SIZE, REQUIRED, Fields
 
 # A damaged file is refused before anything of its size is built.
-LIMITS = {
-    **dict.fromkeys(("layers", "heads", "key_heads", "value_heads"), 1024),
-    **dict.fromkeys(("head_dim", "key_dim", "value_dim"), 2048),
-    "conv_width": 64,
-}
-MAX_LENGTH = 2**31 - 1
+LIMITS = {"layers": 1024, "heads": 1024, "head_dim": 2048}
 
 
 def find_family(name: str, families: Mapping[str, Family]) -> Family:
@@ -28,12 +23,12 @@ def find_family(name: str, families: Mapping[str, Family]) -> Family:
 
 def read_sizes(fields: Fields, keys: Mapping[str, str]) -> dict[str, int]:
     """`keys` gives the format's key for each of a `ModelConfig`'s sizes."""
-    sizes: dict[str, int] = {}
-    for ours, theirs in keys.items():
-        default = _default_size(ours, sizes)
-        sizes[ours] = fields.size(theirs, default) if default else fields.size(theirs)
-        _check_limit(ours, sizes[ours], fields.prefix + theirs)
-    return sizes
+    heads = fields.size(keys["heads"])
+    defaults = {"kv_heads": heads, "head_dim": fields.size(keys["width"]) // heads}
+    return {
+        ours: fields.size(theirs, defaults.get(ours, REQUIRED), LIMITS.get(ours, MAX_SIZE))
+        for ours, theirs in keys.items()
+    }
 
 
 def write_sizes(config: ModelConfig, keys: Mapping[str, str]) -> dict[str, int]:
@@ -42,8 +37,6 @@ def write_sizes(config: ModelConfig, keys: Mapping[str, str]) -> dict[str, int]:
 
 def model_config(delta_rule: dict[str, int] | None = None, **values: Any) -> ModelConfig:
     """A config from the values that a file gave."""
-    for name, size in (delta_rule or {}).items():
-        _check_limit(name, size, f"the delta rule's {name}")
     config = ModelConfig(**values, delta_rule=DeltaRuleConfig(**delta_rule) if delta_rule else None)
     if config.rope_dim == config.head_dim:
         config = dataclasses.replace(config, rope_dim=None)
@@ -55,7 +48,7 @@ def model_config(delta_rule: dict[str, int] | None = None, **values: Any) -> Mod
     scaling = config.rope_scaling
     if scaling and scaling.type == "yarn":
         # Model cards say to add YaRN, and leave the length as it was.
-        scaled = int(min(scaling.factor * scaling.original_length, MAX_LENGTH))
+        scaled = int(min(scaling.factor * scaling.original_length, MAX_SIZE))
         config = dataclasses.replace(config, max_length=max(config.max_length, scaled))
     return config
 
@@ -68,14 +61,3 @@ def require_same_layers(config: ModelConfig, written: ModelConfig, file: str) ->
                 f"a {config.architecture} model's {file} cannot say that layer {layer} has "
                 f"{config.mixer(layer)}"
             )
-
-
-def _check_limit(name: str, size: int, key: str) -> None:
-    if size > LIMITS.get(name, size):
-        raise ValueError(f"{key}, {size:,}, is past the limit of {LIMITS[name]:,}")
-
-
-def _default_size(name: str, sizes: Mapping[str, int]) -> int | None:
-    if name == "head_dim":
-        return sizes["width"] // sizes["heads"]
-    return sizes["heads"] if name == "kv_heads" else None

@@ -1,5 +1,7 @@
 """A tensor in a memory-mapped file, and parameters on the device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +43,15 @@ class StoredTensor(NamedTuple):
             raise UserError(f"tensors of type {self.kind} are not supported") from None
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """The parsers raise ValueError, and know no file's name."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
 def map_file(path: Path) -> np.ndarray:
     """A file's bytes, which are read only when they are touched."""
     try:
@@ -53,18 +64,12 @@ def map_file(path: Path) -> np.ndarray:
 
 def place[Tree](params: Tree, dtype: DTypeLike | None, mesh: Mesh | None = None) -> Tree:
     """Move to the default device, or over a mesh: dense matrices in `dtype`, vectors in float32."""
-
-    def one(value: Any) -> Any:
-        if is_packed(value):
-            return distribute(value, mesh) if mesh else value
-        return _place_dense(value, dtype, mesh)
-
-    return jax.tree.map(one, params, is_leaf=is_packed)
+    return jax.tree.map(lambda values: _place_one(values, dtype, mesh), params, is_leaf=is_packed)
 
 
-def _place_dense(
-    values: np.ndarray | jax.Array, dtype: DTypeLike | None, mesh: Mesh | None
-) -> jax.Array:
+def _place_one(values: Any, dtype: DTypeLike | None, mesh: Mesh | None) -> Any:
+    if is_packed(values):
+        return distribute(values, mesh) if mesh else values
     if values.ndim < 2:
         dtype = jnp.float32
     elif dtype is None:

@@ -238,7 +238,7 @@ def test_a_weight_that_llama_cpp_does_not_know_is_named(tiny_model, family, weig
         ({"llama.rope.scaling.type": "longrope"}, PLAIN_ROPE, "'longrope' is not supported"),
         ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count) is not supported"),
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
-        ({"llama.block_count": 2**30}, {}, "block_count, 1,073,741,824, is past the limit"),
+        ({"llama.block_count": 2**30}, {}, "block_count should be from 1 to 1,024"),
         ({"llama.block_count": 1000}, {}, "lacks the tensor blk.2."),
         ({}, {"token_embd.weight": None}, "lacks the tensor token_embd.weight"),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count should be a whole number"),

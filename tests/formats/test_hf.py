@@ -136,7 +136,11 @@ def test_the_tie_flag_stays_true_to_the_weights(edited_folder, caplog):
         ("qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types should name"),
         ("qwen3", {"is_causal": False}, "is_causal"),
         ("qwen3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("qwen3.5", {"linear_conv_kernel_dim": 10**9}, "past the limit of 64"),
+        (
+            "qwen3.5",
+            {"linear_conv_kernel_dim": 10**9},
+            "linear_conv_kernel_dim should be from 1 to 64",
+        ),
         ("qwen3.5", {"model_type": "qwen3_5"}, "text_config is missing"),
         ("llama", {"attention_bias": True}, "attention_bias is not supported"),
         ("llama", {"hidden_act": "gelu"}, "'gelu' is not supported"),
@@ -146,7 +150,7 @@ def test_the_tie_flag_stays_true_to_the_weights(edited_folder, caplog):
         ("llama", {"vocab_size": None}, "vocab_size is missing"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps should be a number"),
         ("llama", {"num_key_value_heads": 3}, "multiple of kv_heads"),
-        ("llama", {"num_hidden_layers": 10**9}, "is past the limit of 1,024"),
+        ("llama", {"num_hidden_layers": 10**9}, "should be from 1 to 1,024"),
         ("llama", {"num_hidden_layers": 1000}, "lacks the tensor model.layers.2."),
         ("llama", {"num_hidden_layers": 1}, "no use for: model.layers.1."),
         (

@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from scops.errors import UserError
-from scops.formats.parameters import Shape, StoredTensor, map_file
+from scops.formats.parameters import Shape, StoredTensor, map_file, reading
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 64 << 20  # A vocabulary of 150,000 tokens takes 6 MiB.
@@ -82,10 +82,8 @@ def read_gguf(path: Path) -> GGUFFile:
 
 
 def _read_one(path: Path) -> GGUFFile:
-    try:
+    with reading(path):
         return GGUFFile(path, *parse(map_file(path)))
-    except ValueError as error:
-        raise UserError(f"{path}: {error}") from None
 
 
 def parse(

@@ -11,7 +11,7 @@ from scops.formats.gguf.config import block_count, config_from_gguf
 from scops.formats.gguf.file import GGUFFile
 from scops.formats.gguf.layout import ROPE_FREQS, gguf_name
 from scops.formats.gguf.tokenizer import tokenizer_from_gguf
-from scops.formats.parameters import FLOATS, StoredTensor
+from scops.formats.parameters import FLOATS, StoredTensor, reading
 from scops.formats.stored import Origin, StoredModel, Wanted, match_tensors, wanted_tensors
 from scops.text import Tokenizer
 
@@ -21,11 +21,9 @@ def open_gguf_model(file: GGUFFile) -> StoredModel:
         raise UserError(
             f"{file.path} is an adapter: name its base as the model, and pass this as --adapter"
         )
-    try:
+    with reading(file.path):
         config = config_from_gguf(file)
         wanted = wanted_tensors(config, config.family.gguf, partial(gguf_name, config=config))
-    except ValueError as error:
-        raise UserError(f"{file.path}: {error}") from None
     spelling = config.family.gguf
     prediction = tuple(f"blk.{i}." for i in range(config.layers, block_count(file, config)))
     tensors = {name: tensor for name, tensor in file.tensors.items() if name != ROPE_FREQS}
@@ -45,10 +43,8 @@ def open_gguf_model(file: GGUFFile) -> StoredModel:
 
 
 def open_gguf_tokenizer(file: GGUFFile) -> Tokenizer | None:
-    try:
+    with reading(file.path):
         return tokenizer_from_gguf(file.metadata)
-    except ValueError as error:
-        raise UserError(f"{file.path}: {error}") from None
 
 
 def _parts(name: str, spelling: GGUFSpelling) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from scops.errors import UserError
 from scops.formats.hf.config import config_from_hf
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import MULTIMODAL_PREFIX, PREFIX, hf_name
-from scops.formats.parameters import FLOATS, StoredTensor
+from scops.formats.parameters import FLOATS, StoredTensor, reading
 from scops.formats.stored import Origin, StoredModel, match_tensors, wanted_tensors
 from scops.text.json_file import read_json
 
@@ -25,10 +25,8 @@ HEAD = hf_name(("lm_head", "weight"))
 
 
 def read_config(folder: Path) -> ModelConfig:
-    try:
+    with reading(folder / CONFIG):
         return config_from_hf(read_json(folder / CONFIG))
-    except ValueError as error:
-        raise UserError(f"{folder / CONFIG}: {error}") from None
 
 
 def open_hf_model(folder: Path) -> StoredModel:
