@@ -48,13 +48,10 @@ def locate(name: str, cache: Path) -> Path:
 
 def _modules() -> Iterator[Path]:
     library = Path(sysconfig.get_path("stdlib"))
-    for entry in sorted(library.iterdir()):
-        if entry.name not in NOT_THE_LIBRARY:
-            for path in sorted(entry.rglob("*.py")) if entry.is_dir() else [entry]:
-                if path.suffix == ".py" and NOT_THE_LIBRARY.isdisjoint(
-                    path.relative_to(library).parts
-                ):
-                    yield path
+    for entry in sorted(path for path in library.iterdir() if path.name not in NOT_THE_LIBRARY):
+        for path in sorted(entry.rglob("*.py")) if entry.is_dir() else [entry]:
+            if path.suffix == ".py" and NOT_THE_LIBRARY.isdisjoint(path.relative_to(library).parts):
+                yield path
 
 
 def _source(module: Path) -> str:

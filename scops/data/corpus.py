@@ -145,16 +145,13 @@ def _write(
 
 def _write_arrays(folder: Path, groups: Iterator[Arrays], tokenizer: Tokenizer) -> str:
     dtypes = _dtypes(tokenizer)
-    digests = {name: hashlib.sha256() for name in dtypes}
     with ExitStack() as stack:
         outputs = {name: stack.enter_context((folder / name).open("wb")) for name in dtypes}
         for group in groups:
             for name, array in group.items():
-                data = array.astype(dtypes[name]).tobytes()
-                outputs[name].write(data)
-                digests[name].update(data)
-    joined = b"".join(digests[name].digest() for name in ("tokens", "is_target", "examples"))
-    return hashlib.sha256(joined).hexdigest()
+                outputs[name].write(array.astype(dtypes[name]).tobytes())
+    digests = (DataFile(folder / name).digest() for name in ("tokens", "is_target", "examples"))
+    return hashlib.sha256(bytes.fromhex("".join(digests))).hexdigest()
 
 
 def _in_parallel(encode: Callable[[list[Any]], Arrays], units: Iterable[Any]) -> Iterator[Arrays]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -74,14 +74,11 @@ class Dataset(ABC):
         length = (batch.mask if batch.segment_ids is None else batch.segment_ids == 0).sum()
         ids = [int(batch.tokens[0, 0]), *batch.targets[0, :length].tolist()]
         flags = [not self.chat, *batch.mask[0, :length].tolist()]
-        spans, end, shown = [], 0, 0
-        for is_target, run in groupby(flags):
-            end += len(list(run))
-            # Decoded alone, a span could lose its leading space.
-            text = self._tokenizer.decode(ids[:end])
-            spans.append((text[shown:], is_target))
-            shown = len(text)
-        return spans
+        starts = [0, *np.flatnonzero(np.diff(flags)) + 1]
+        # Decoded alone, a span could lose its leading space.
+        texts = [self._tokenizer.decode(ids[:end]) for end in (*starts, len(ids))]
+        spans = (text[len(earlier) :] for earlier, text in pairwise(texts))
+        return [(span, flags[start]) for span, start in zip(spans, starts, strict=True)]
 
     @abstractmethod
     def _gather(self, rows: list[int], size: int) -> Batch:

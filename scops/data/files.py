@@ -112,17 +112,8 @@ class DataFile:
 
     @contextmanager
     def open_text(self, *, keep_line_ends: bool = False) -> Iterator[IO[str]]:
-        """Less a byte-order mark. Bytes that do not decode become surrogates: `first_invalid`."""
+        """Less a byte-order mark. Bytes that do not decode become surrogates."""
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         newline = "" if keep_line_ends else None
         with self.open() as stream:
             yield io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
-
-
-def first_invalid(text: str) -> int | None:
-    """The index of the first character that is not valid Unicode."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None

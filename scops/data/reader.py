@@ -10,11 +10,12 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from scops.data.files import DataFile, first_invalid
+from scops.data.files import DataFile
 from scops.data.rows import DECODER, Rows, find_header, json_rows, parquet_rows, table_rows
 from scops.data.shapes import RowShapes
 from scops.errors import UserError
 from scops.text.conversation import Conversation, is_message
+from scops.text.encoding import SURROGATE
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +25,6 @@ BREAKS = " \n\r\t\u3002\uff0c"
 LAST_BREAK = re.compile(rf".*[^\W_](?=[{BREAKS}])", re.DOTALL)
 NOT_UNICODE = "the text is not valid Unicode. Save the file as UTF-8, or set data.encoding."
 SECONDS_BETWEEN_UPDATES, SECONDS_BETWEEN_NOTICES = 0.1, 30  # on a terminal, and in a log
-
-READERS = {
-    ".jsonl": json_rows,
-    ".ndjson": json_rows,
-    ".json": json_rows,
-    ".csv": table_rows,
-    ".tsv": table_rows,
-}
 
 
 class Piece(NamedTuple):
@@ -115,7 +108,7 @@ def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
 
 def _is_unicode(value: object) -> bool:
     if isinstance(value, str):
-        return value.isascii() or first_invalid(value) is None
+        return value.isascii() or not SURROGATE.search(value)
     if isinstance(value, dict):
         value = [*value, *value.values()]
     return not isinstance(value, list) or all(map(_is_unicode, value))
@@ -126,15 +119,14 @@ def _row_reader(file: DataFile, shapes: RowShapes) -> Callable[[DataFile, RowSha
     if file.is_parquet:
         return parquet_rows
     preview = file.preview()
-    if _starts_with_a_json_row(preview, shapes):
+    if file.suffix in (".jsonl", ".ndjson", ".json") or _starts_with_a_json_row(preview, shapes):
         return json_rows
-    if file.suffix in READERS:
-        return READERS[file.suffix]
+    if file.suffix in (".csv", ".tsv"):
+        return table_rows
     # Excel saves "Unicode text" as a tab-separated .txt. Prose has no line of two known names.
     header = find_header(preview, shapes)
-    if header and (header.line == 1 or header.delimiter == "\t"):
-        return table_rows if len(shapes.match(header.names) or ()) > 1 else None
-    return None
+    is_placed = header and (header.line == 1 or header.delimiter == "\t")
+    return table_rows if header and is_placed and len(header.known) > 1 else None
 
 
 def _starts_with_a_json_row(preview: str, shapes: RowShapes) -> bool:
@@ -151,10 +143,9 @@ def _plain_text(file: DataFile, verbatim: bool) -> Iterator[Item]:
     line = 1
     with file.open_text(keep_line_ends=verbatim) as stream:
         for piece in _pieces(iter(lambda: stream.read(PIECE), "")):
-            if (invalid := first_invalid(piece.text)) is not None:
-                raise UserError(
-                    f"{file.path}:{line + piece.text.count('\n', 0, invalid)}: {NOT_UNICODE}"
-                )
+            if invalid := SURROGATE.search(piece.text):
+                line += piece.text.count("\n", 0, invalid.start())
+                raise UserError(f"{file.path}:{line}: {NOT_UNICODE}")
             if piece.text.strip() or not (piece.first and piece.last):
                 yield Item(f"{file.path}:{line}", piece)
             line += piece.text.count("\n")

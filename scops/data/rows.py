@@ -107,13 +107,11 @@ class _JsonCursor:
         self.at += 1
 
     def next_value(self) -> tuple[int, Any]:
-        return self.line(), self._value()
-
-    def _value(self) -> Any:
+        line = self.line()
         while True:
             try:
                 value, self.at = DECODER.raw_decode(self.text, self.at)
-                return value
+                return line, value
             except json.JSONDecodeError as error:
                 cut_by_window = (
                     error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
@@ -127,7 +125,7 @@ class _JsonCursor:
                 problem = "the row is nested too deeply"
             except ValueError:
                 problem = "the row holds a number with too many digits"
-            raise UserError(f"{self.file.path}:{self.line()}: {problem}.")
+            raise UserError(f"{self.file.path}:{line}: {problem}.")
 
     def _read_more(self) -> bool:
         self.line()
@@ -141,6 +139,7 @@ class Header(NamedTuple):
     delimiter: str
     padded: bool  # typed with a space after each delimiter
     names: list[str]
+    known: list[str]  # those that are read
 
 
 def find_header(preview: str, shapes: RowShapes) -> Header | None:
@@ -155,7 +154,7 @@ def find_header(preview: str, shapes: RowShapes) -> Header | None:
             width = sum(map(bool, names))
             # Under an unknown header just as wide, one known name is a cell that says "text".
             if len(match) > 1 or (match and widest[delimiter] < max(width, 2)):
-                return Header(number, delimiter, f"{delimiter} " in line, names)
+                return Header(number, delimiter, f"{delimiter} " in line, names, [*match.values()])
             widest[delimiter] = max(widest[delimiter], width)
     return None
 
@@ -169,7 +168,7 @@ def table_rows(file: DataFile, shapes: RowShapes) -> Rows:
         raise UserError(
             f"{file.path}:1: no header in the first {TITLE_LINES} lines: {shapes.mismatch(names)}"
         )
-    for name in (shapes.match(header.names) or {}).values():
+    for name in header.known:
         if header.names.count(name) > 1:
             raise UserError(f"{file.path}:{header.line}: two columns are named {name!r}.")
 
@@ -212,7 +211,7 @@ def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
             for batch in table.iter_batches(batch_size=256, columns=used):
                 schema = pyarrow.schema(map(_in_microseconds, batch.schema))
                 for row in batch.cast(schema, safe=False).to_pylist():
-                    yield next(lines), _less_padding(row)
+                    yield next(lines), {name: _less_nulls(value) for name, value in row.items()}
         except (pyarrow.ArrowException, ValueError, OverflowError) as error:
             raise UserError(f"{file.path} is not a whole Parquet file: {error}") from error
 
@@ -231,12 +230,8 @@ def _in_microseconds(field: Any) -> Any:
     return field
 
 
-def _less_padding(row: dict[str, Any]) -> dict[str, Any]:
+def _less_nulls(value: Any) -> Any:
     """Parquet gives each nested object the keys of all the others, as nulls."""
-
-    def less_nulls(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: less_nulls(item) for key, item in value.items() if item is not None}
-        return list(map(less_nulls, value)) if isinstance(value, list) else value
-
-    return {name: less_nulls(value) for name, value in row.items()}
+    if isinstance(value, dict):
+        return {key: _less_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_less_nulls, value)) if isinstance(value, list) else value

@@ -1,6 +1,7 @@
 """From bytes to text."""
 
 import logging
+import re
 
 import chardet
 
@@ -11,6 +12,7 @@ logger = logging.getLogger(__name__)
 SAMPLE_BYTES = 1 << 20
 # Ordinary ASCII can pass for the first two. Windows-1252 reads all that Latin-1 does, and more.
 NEVER_DETECTED = ("utf-7", "hz", "iso8859-1")
+SURROGATE = re.compile("[\ud800-\udfff]")  # what a `str` can hold, and Unicode text cannot
 
 
 def detect_encoding(data: bytes) -> str:

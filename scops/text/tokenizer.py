@@ -16,6 +16,7 @@ import tokenizers
 from scops.errors import UserError
 from scops.text.chat_format import ChatFormat
 from scops.text.conversation import Conversation, read_conversation
+from scops.text.encoding import SURROGATE
 from scops.text.hf_files import read_tokenizer_files, write_tokenizer_files
 from scops.text.remarks import Remarks
 from scops.text.template import CHATML, CHATML_END
@@ -151,12 +152,8 @@ class Tokenizer:
         return lru_cache(MOST_FORMATS)(make)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"the text is not valid Unicode: see character {error.start + 1}"
-            ) from None
+        if invalid := SURROGATE.search(text):
+            raise UserError(f"the text is not valid Unicode: see character {invalid.end()}")
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int]) -> str:
