@@ -113,7 +113,9 @@ def _sweep(
     vocabulary = len(head)
     head = jnp.pad(head.astype(x.dtype), ((0, -vocabulary % setup.vocabulary_unit), (0, 0)))
     scales = jnp.full(len(x), LOSS_SCALE, jnp.float32) * weights
-    chunks = -(-len(x) * len(head) * x.dtype.itemsize // CHUNK_BYTES)
+    # Each chunk adds to the whole of the head's gradient. Without one, smaller chunks cost no time.
+    chunk_bytes = CHUNK_BYTES if d_head else CHUNK_BYTES // 2
+    chunks = -(-len(x) * len(head) * x.dtype.itemsize // chunk_bytes)
     size = -(-len(x) // (chunks * CHUNK_UNIT)) * CHUNK_UNIT
     losses: list[jax.Array] = []
     x_parts: list[jax.Array] = []

@@ -1,5 +1,6 @@
 """The gated delta rule and its gradients, against its definition, token by token in float64."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -54,7 +55,7 @@ def definition(q, k, v, log_decay, beta, state, is_first):
         return state, jnp.einsum("bhk,bhkv->bhv", q, state) / np.sqrt(q.shape[-1])
 
     # In runs, whose states the backward pass makes again: a long row's would fill the memory.
-    runs = np.gcd(v.shape[1], 128)
+    runs = max(n for n in range(1, math.isqrt(v.shape[1]) + 1) if v.shape[1] % n == 0)
     by_token = [x.swapaxes(0, 1) for x in (unit(q), unit(k), v, log_decay, beta)] + [is_first]
     by_run = [x.reshape(runs, -1, *x.shape[1:]) for x in by_token]
     state, out = jax.lax.scan(jax.checkpoint(lambda *run: jax.lax.scan(token, *run)), state, by_run)
@@ -130,7 +131,7 @@ def test_float32_is_exact(backend, length):
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
 @pytest.mark.parametrize(
     "case",
-    [Case(32768, key_heads=2, heads=4), Case(1001, 2, 16, 48, segments=(500,)), Case(1)],
+    [Case(32768, key_heads=2, heads=4), Case(1023, 1, 16, 48, segments=(500,)), Case(1)],
     ids=["32768-tokens", "the-heads-of-the-27b", "one-token"],
 )
 def test_real_sizes(backend, case):
