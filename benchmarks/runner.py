@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 CARD = 76  # GiB to share out. A job that asks for all of it runs alone, with JAX's usual allocator.
-PATIENCE = 300  # seconds for a job to prepare, and again for its turn
+PATIENCE = 600  # seconds for a job to prepare, and again for its turn
 
 
 @dataclass(frozen=True)

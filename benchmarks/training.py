@@ -35,6 +35,10 @@ def rehearse(bench: Bench, run: str) -> None:
     """Load, tokenize and compile from an empty compilation cache, which `train` then finds warm."""
     shutil.rmtree(bench.scratch / run, ignore_errors=True)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(bench.scratch / run / "compiled")
+    if recipe_of(run) == "qlora":  # This one hands the weights' memory back to the card.
+        os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    import jax
+
     from scops.config import DataConfig, load_config
     from scops.data import train_tokenizer
     from scops.runtime import configure_jax
@@ -47,6 +51,8 @@ def rehearse(bench: Bench, run: str) -> None:
         train_tokenizer(DataConfig(TEXT), MODELS["124m"].vocab).save(folder)
     recipe, *overrides = _arguments(run, bench.scratch / run)
     job = prepare(load_config(recipe, overrides))
+    for weight in jax.tree.leaves(job.frozen):  # Compiling needs only their shapes.
+        weight.delete()
     start = time.perf_counter()
     compile_step(job)
     bench.report(compiled_cold=time.perf_counter() - start)
