@@ -37,14 +37,13 @@ def export_model(
             "it is not a LoRA run, and no --adapter was given"
         )
     # Whatever the format cannot hold is refused here, before anything is written.
-    arguments = model, target, find_original(model)
-    if is_gguf_name(out):
-        write = (adapter_gguf if adapter_only else model_gguf)(*arguments).write
-    else:
-        write = (adapter_folder if adapter_only else model_folder)(*arguments).write
+    as_gguf, as_folder = (
+        (adapter_gguf, adapter_folder) if adapter_only else (model_gguf, model_folder)
+    )
+    contents = (as_gguf if is_gguf_name(out) else as_folder)(model, target, find_original(model))
     try:
         with staged(out, force=force) as draft:
-            write(draft)
+            contents.write(draft)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror or error}") from None
     return target

@@ -95,42 +95,42 @@ def adapter_folder(model: LoadedModel, target: str, original: Original | None) -
             "it only with key_mapping=%s.",
             MULTIMODAL_KEYS,
         )
-    tensors = factor_tensors(model, peft_factors(config), target)
+    tensors = factor_tensors(model, peft_factors(config), target) | _whole_weights(model, target)
     own = flatten_dict(model.lora_params)
-
-    # As peft does for a resized model, the embedding and head are stored whole if any row is new.
-    whole = {path for path in own if path[-1] not in ("a", "b", "rows")}
-    whole |= {(*path[:-1], "weight") for path in own if path[-1] == "rows"}
-    _, weights = merged_weights(model)
-    for path in sorted(whole):
-        *module, leaf = path
-        name = hf_name((*module, "base_layer", leaf) if (*module, "a") in own else path)
-        layout = config.family.hf.layout(path, config)
-        tensors[PREFIX + name] = weights[path]._replace(update=None).pending(target.upper(), layout)
-
-    # peft would untie an embedding that it saves, and cannot save a module that it adapts.
-    stays_tied = config.tied_embeddings and HEAD not in lora.modules_to_save
-    saved = {
-        hf_name(path[:-1])
-        for path in own
-        if path[-1] == "weight"
-        and (*path[:-1], "a") not in own
-        and not (stays_tied and path[0] == EMBEDDING)
-    }
+    adapted = {path[:-1] for path in own if path[-1] == "a"}
+    # peft cannot save a module that it adapts, and would untie an embedding that it saves.
+    saved = {path[:-1] for path in own if path[-1] == "weight"} - adapted
+    if config.tied_embeddings and HEAD not in lora.modules_to_save:
+        saved.discard((EMBEDDING,))
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": _adapter_base(model),
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
-        "target_modules": sorted({path[-2] for path in own if path[-1] == "a"}),
-        "modules_to_save": sorted(saved) or None,
+        "target_modules": sorted({module[-1] for module in adapted}),
+        "modules_to_save": sorted(map(hf_name, saved)) or None,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
     }
     tokenizer = exported_tokenizer(model.tokenizer, original)
     return Folder(ADAPTER_CONFIG, settings, ADAPTER_WEIGHTS, tensors, tokenizer)
+
+
+def _whole_weights(model: LoadedModel, target: str) -> dict[str, PendingTensor]:
+    """The saved modules; and, as peft stores a resized model, any matrix with rows of its own."""
+    own = flatten_dict(model.lora_params)
+    _, weights = merged_weights(model)
+    tensors = {}
+    for *module, leaf in own:
+        if leaf not in ("a", "b"):
+            path = (*module, "weight" if leaf == "rows" else leaf)
+            name = hf_name((*module, "base_layer", path[-1]) if (*module, "a") in own else path)
+            layout = model.config.family.hf.layout(path, model.config)
+            unmerged = weights[path]._replace(update=None)
+            tensors[PREFIX + name] = unmerged.pending(target.upper(), layout)
+    return tensors
 
 
 def _adapter_base(model: LoadedModel) -> str:

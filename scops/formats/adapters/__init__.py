@@ -30,19 +30,18 @@ def apply_adapter(model: LoadedModel, source: str | Path) -> LoadedModel:
             f"{model.source} has an adapter already; export it merged before adding another"
         )
     path = locate_adapter(str(source))
-    if run_folder(path):
-        read = _read_run
-    elif is_gguf(path):
-        read = read_gguf_adapter
-    elif (path / ADAPTER_CONFIG).is_file():
-        read = read_peft_adapter
-    else:
-        raise UserError(
-            f"{source} is not an adapter: "
-            f"not a GGUF file, a LoRA run or a folder with {ADAPTER_CONFIG}"
-        )
     try:
-        adapter = read(path, model)
+        if run_folder(path):
+            adapter = _read_run(path, model)
+        elif is_gguf(path):
+            adapter = read_gguf_adapter(path, model)
+        elif (path / ADAPTER_CONFIG).is_file():
+            adapter = read_peft_adapter(path, model)
+        else:
+            raise UserError(
+                f"{source} is not an adapter: "
+                f"not a GGUF file, a LoRA run or a folder with {ADAPTER_CONFIG}"
+            )
     except ValueError as error:
         raise UserError(f"the adapter {source}: {error}") from None
 

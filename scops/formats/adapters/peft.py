@@ -280,11 +280,11 @@ def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
     own = Tokenizer.load(folder)
     if base is None:
         return own
-    stops = [own.backend.token_to_id(base.backend.id_to_token(stop)) for stop in base.stop_ids]
+    stops = [own.backend.token_to_id(base.decode([stop])) for stop in base.stop_ids]
     return dataclasses.replace(
         own,
         chat_template=own.chat_template or base.chat_template,
         named_templates=own.named_templates if own.chat_template else base.named_templates,
         stop_ids=(*own.stop_ids, *(stop for stop in stops if stop is not None)),
-        generation_defaults=base.generation_defaults | own.generation_defaults,
+        generation_defaults={**base.generation_defaults, **own.generation_defaults},
     )
