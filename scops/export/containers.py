@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,10 @@ def write_gguf(
         writer.add_tensor_info(
             name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=kind
         )
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    finally:
-        writer.close()
     _append_data(path, tensors, writer.data_alignment)
 
 

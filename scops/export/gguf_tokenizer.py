@@ -25,18 +25,14 @@ def tokenizer_to_gguf(tokenizer: Tokenizer | None, rows: int) -> dict[str, Any]:
     if state["model"]["type"] != "BPE":
         raise _unsupported(f"it is {state['model']['type']}, not BPE")
 
-    tokens, types = [], []
-    added = tokenizer.backend.get_added_tokens_decoder()
-    for index in range(rows):
-        token = tokenizer.backend.id_to_token(index)
-        tokens.append(f"[PAD{index}]" if token is None else token)
-        if token is None:
-            types.append(TokenType.UNUSED)
-        elif index in added:
-            tokens[index] = added[index].content  # `id_to_token` gives it normalized.
-            types.append(TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED)
-        else:
-            types.append(TokenType.NORMAL)
+    # The added tokens are laid over the others, since the vocabulary spells them normalized.
+    vocabulary = tokenizer.backend.get_vocab(with_added_tokens=False)
+    entries = {index: (token, TokenType.NORMAL) for token, index in vocabulary.items()} | {
+        index: (token.content, TokenType.CONTROL if token.special else TokenType.USER_DEFINED)
+        for index, token in tokenizer.backend.get_added_tokens_decoder().items()
+    }
+    by_row = (entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(rows))
+    tokens, types = map(list, zip(*by_row, strict=True))
 
     if state["model"]["byte_fallback"]:
         splitting = _sentencepiece(tokenizer, state, tokens, types)
