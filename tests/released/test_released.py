@@ -12,6 +12,8 @@ import pytest
 from tests.released import program
 
 HERE = Path(__file__).parent
+# The default targets are now dumped as `all`, which names the same layers in every model of 0.1.0.
+RESPELLED = {"/config/dumped/0/lora/targets": ["all"]}
 
 
 def recorded(part):
@@ -20,6 +22,7 @@ def recorded(part):
 
 def differences(then, now, path=""):
     """An object may have gained fields, and a float may have moved by rounding."""
+    then = RESPELLED.get(path, then)
     if isinstance(then, dict) and isinstance(now, dict):
         for key, value in then.items():
             yield from differences(value, now.get(key, "<missing>"), f"{path}/{key}")
