@@ -8,23 +8,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from pydantic import SkipValidation
 from rich.console import Console
 from rich.progress import track
 
 from model import Transformer
-from pallas_ops.dispatch import Kernels, device_obstacle, dtype_obstacle
 from scops import generation
-from scops.arguments import checked
+from scops.arguments import checked, compute_dtype, refuse_empty
 from scops.config import Config, TrainConfig, load_config
 from scops.data import open_evaluation
 from scops.errors import UserError, as_user_errors
-from scops.formats import LoadedModel, load_model, resolve_dtype
+from scops.formats import LoadedModel, load_model
 from scops.generation import Completion, Engine, Prompt, Sampling, Score
 from scops.generation.evaluation import window_length, windows
 from scops.inspection.curves import plot
-from scops.inspection.exports import ExportReport, export_and_check
+from scops.inspection.exports import export_model
 from scops.text import Tokenizer
 from scops.text.conversation import is_message
 from scops.text.display import printable
@@ -151,49 +149,10 @@ def load_weights(
     source: str | Path, dtype: str, adapter: str | Path | None, quantize: str | None, kernels: str
 ) -> tuple[LoadedModel, Transformer]:
     """As `load`, for what needs no tokenizer."""
-    _refuse_empty(source=source, adapter=adapter, quantize=quantize)
+    refuse_empty(source=source, adapter=adapter, quantize=quantize)
     resolved = compute_dtype(dtype, kernels)
     loaded = load_model(source, dtype=resolved, adapter=adapter, quantize=quantize)
     return loaded, loaded.transformer(resolved, kernels)
-
-
-def compute_dtype(dtype: str, kernels: str) -> np.dtype:
-    """The named dtype, once it is known that the kernels can run in it on this device."""
-    resolved = resolve_dtype(dtype)
-    is_named = Kernels(kernels) in (Kernels.PALLAS, Kernels.TRITON)
-    if is_named and (obstacle := device_obstacle(kernels) or dtype_obstacle(resolved)):
-        raise UserError(f"kernels: {kernels} {obstacle}")
-    return resolved
-
-
-@checked
-def export_model(
-    source: str | Path,
-    out: str | Path,
-    *,
-    quantize: str | None = None,
-    adapter: str | Path | None = None,
-    adapter_only: bool = False,
-    force: bool = False,
-    dtype: str = "auto",
-    kernels: str = "auto",
-) -> ExportReport:
-    """Write a GGUF file if `out` ends in .gguf, and a Hugging Face folder otherwise.
-
-    The result is read back and compared with its source, in `dtype`. Without `quantize`, that is
-    also the type of the written weights.
-    """
-    _refuse_empty(source=source, out=out, adapter=adapter, quantize=quantize)
-    return export_and_check(
-        source,
-        Path(out).expanduser(),
-        target=quantize or (None if dtype.lower() == "auto" else dtype),
-        adapter=adapter,
-        adapter_only=adapter_only,
-        force=force,
-        dtype=compute_dtype(dtype, kernels),
-        kernels=kernels,
-    )
 
 
 @as_user_errors()
@@ -247,13 +206,6 @@ def template_kwargs(
     thinking: bool | None, others: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     return {**(others or {})} | ({} if thinking is None else {"enable_thinking": thinking})
-
-
-def _refuse_empty(**arguments: object) -> None:
-    """An unset variable must not pass for an argument left out: the result would look right."""
-    for name, value in arguments.items():
-        if value == "":
-            raise UserError(f"{name} is empty: give it a value")
 
 
 def _listed(prompts: object) -> list[Any]:

@@ -1,13 +1,16 @@
-"""Checking the arguments of the Python interface against their annotations."""
+"""Checking the arguments of the Python interface."""
 
 import functools
 import inspect
 import reprlib
 from collections.abc import Callable
 
+import numpy as np
 import pydantic
 
+from pallas_ops.dispatch import Kernels, device_obstacle, dtype_obstacle
 from scops.errors import UserError, as_user_errors
+from scops.formats import resolve_dtype
 
 
 def checked[**P, R](function: Callable[P, R]) -> Callable[P, R]:
@@ -27,3 +30,19 @@ def checked[**P, R](function: Callable[P, R]) -> Callable[P, R]:
             raise UserError(f"{function.__name__}({name}={given}): {first['msg']}") from None
 
     return call
+
+
+def compute_dtype(dtype: str, kernels: str) -> np.dtype:
+    """The named dtype, once it is known that the kernels can run in it on this device."""
+    resolved = resolve_dtype(dtype)
+    is_named = Kernels(kernels) in (Kernels.PALLAS, Kernels.TRITON)
+    if is_named and (obstacle := device_obstacle(kernels) or dtype_obstacle(resolved)):
+        raise UserError(f"kernels: {kernels} {obstacle}")
+    return resolved
+
+
+def refuse_empty(**arguments: object) -> None:
+    """An unset variable must not pass for an argument left out: the result would look right."""
+    for name, value in arguments.items():
+        if value == "":
+            raise UserError(f"{name} is empty: give it a value")

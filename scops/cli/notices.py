@@ -29,16 +29,11 @@ def kernel_notices_held() -> Iterator[None]:
     """Decoding chooses its kernels after the first token, and must not say so in mid-text."""
     logger = logging.getLogger("pallas_ops")
     held: list[logging.LogRecord] = []
-
-    def hold(record: logging.LogRecord) -> bool:
-        held.append(record)
-        return False
-
-    logger.addFilter(hold)
+    logger.addFilter(held.append)  # It returns None, so the logger goes no further.
     try:
         yield
     finally:
-        logger.removeFilter(hold)
+        logger.removeFilter(held.append)
         for record in held:
             logger.handle(record)
 

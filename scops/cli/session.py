@@ -136,17 +136,13 @@ class Session:
         return f"\033[2m{tokenizer.decode(prompt.ids[tokenizer.adds_bos :])}\033[0m"  # dimmed
 
     def _summary(self, completion: Completion) -> str:
-        parts = [
-            f"{len(completion.ids)} tokens",
-            f"the first after {completion.first_token_seconds:.2f} s",
-        ]
+        count = len(completion.ids)
+        parts = [f"{count} tokens, the first after {completion.first_token_seconds:.2f} s"]
         if completion.tokens_per_second:
             parts.append(f"then {completion.tokens_per_second:,.1f} tokens/s")
         if completion.finish_reason == "length":
             parts.append(
-                "cut off by --max-tokens"
-                if len(completion.ids) == self.max_tokens
-                else "the context is full"
+                "cut off by --max-tokens" if count == self.max_tokens else "the context is full"
             )
         return f"[{', '.join(parts)}]"
 

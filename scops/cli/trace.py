@@ -50,7 +50,8 @@ def trace(
     if save and save.suffix != ".npz":
         raise UserError(f"--save needs a name that ends in .npz, not {save}")
     scops.configure_jax()
-    from scops.api import compute_dtype, load_weights
+    from scops.api import load_weights
+    from scops.arguments import compute_dtype
     from scops.generation import Prompt
     from scops.inspection.states import capture, findings, save_arrays
 

@@ -92,43 +92,35 @@ def complete(
     """Generate for the prompts as one batch. `on_text` gets each piece as soon as it is certain."""
     if "" in stops:
         raise UserError("a stop string cannot be empty")
-    texts = [
-        TextStream(tokenizer, stops, mid_text=bool(prompt.reply_start) or not prompt.is_chat)
-        for prompt in prompts
-    ]
-    rows = [
-        Row(prompt.ids, engine.remaining_after(prompt.ids, max_tokens), tokenizer.stop_ids, text)
-        for prompt, text in zip(prompts, texts, strict=True)
-    ]
-    completions = [Completion(row.prompt, sampling.seed + i, row.ids) for i, row in enumerate(rows)]
-    arrivals: list[list[_Arrival]] = [[] for _ in rows]
+    rows = []
+    for prompt in prompts:
+        mid_text = bool(prompt.reply_start) or not prompt.is_chat
+        text = TextStream(tokenizer, stops, mid_text=mid_text, on_text=on_text)
+        remaining = engine.remaining_after(prompt.ids, max_tokens)
+        rows.append(Row(prompt.ids, remaining, tokenizer.stop_ids, text))
     start = time.perf_counter()
-    for chunk in engine.run(rows, sampling):
-        seconds = time.perf_counter() - start
-        for completion, text, arrived, ids in zip(completions, texts, arrivals, chunk, strict=True):
-            if ids:
-                arrived.append(_Arrival(len(completion.ids), seconds))
-                on_text(text.settled[len(completion.text) :])
-                completion.text = text.settled
-    for completion, prompt, row, arrived in zip(completions, prompts, rows, arrivals, strict=True):
-        completion.finish_reason = row.finish_reason or "length"
-        completion.content = completion.text
-        if prompt.is_chat:
-            reply = parse_reply(prompt.reply_start + completion.text, prompt.tools)
-            completion.content, completion.reasoning_content, completion.tool_calls = reply
-        _record_timings(completion, arrived)
-    return completions
+    list(engine.run(rows, sampling))
+    return [
+        _completion(prompt, row, sampling.seed + index, start)
+        for index, (prompt, row) in enumerate(zip(prompts, rows, strict=True))
+    ]
 
 
-class _Arrival(NamedTuple):
-    tokens: int  # so far
-    seconds: float
-
-
-def _record_timings(completion: Completion, arrivals: list[_Arrival]) -> None:
-    completion.first_token_seconds = arrivals[0].seconds
-    completion.seconds = arrivals[-1].seconds
+def _completion(prompt: Prompt, row: Row, seed: int, start: float) -> Completion:
+    assert row.text and row.finish_reason
+    text = row.text.settled
+    counts, times = zip(*row.arrivals, strict=True)
     # The second arrival waited for the decode loop to compile, and the last is cut short.
-    if len(arrivals) > 3:
-        first, last = arrivals[1], arrivals[-2]
-        completion.tokens_per_second = (last.tokens - first.tokens) / (last.seconds - first.seconds)
+    rate = (counts[-2] - counts[1]) / (times[-2] - times[1]) if len(times) > 3 else None
+    reply = parse_reply(prompt.reply_start + text, prompt.tools) if prompt.is_chat else None
+    return Completion(
+        prompt.ids,
+        seed,
+        row.ids,
+        text,
+        row.finish_reason,
+        first_token_seconds=times[0] - start,
+        seconds=times[-1] - start,
+        tokens_per_second=rate,
+        **(reply._asdict() if reply else {"content": text}),
+    )

@@ -1,5 +1,6 @@
 """One sequence of a batch. This is the only place that decides when a sequence ends."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
@@ -18,14 +19,18 @@ class Row:
     text: TextStream | None = None
     ids: list[int] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
+    arrivals: list[tuple[int, float]] = field(default_factory=list)  # ids so far, and the clock
 
     def accept(self, sampled: list[int]) -> list[int]:
         """Take the sampled ids up to the row's end, and return those."""
+        now = time.perf_counter()
         start = len(self.ids)
         for token in sampled:
             if not self.finish_reason:
                 self._append(token)
-        return self.ids[start:]
+        if accepted := self.ids[start:]:
+            self.arrivals.append((len(self.ids), now))
+        return accepted
 
     def _append(self, token: int) -> None:
         self.ids.append(token)

@@ -4,7 +4,7 @@ The tokenizers package has `DecodeStream` for this, but it raises "Invalid prefi
 SentencePiece model samples byte tokens that are not valid UTF-8, and it cannot be flushed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from scops.text.tokenizer import BYTE_TOKEN, Tokenizer
 
@@ -16,12 +16,18 @@ class TextStream:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), *, mid_text: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        *,
+        mid_text: bool = False,
+        on_text: Callable[[str], object] = lambda piece: None,
     ) -> None:
         self.settled = ""
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops
+        self._on_text = on_text
         # SentencePiece drops the space that opens a text, so later tokens follow a stand-in.
         self._stand_in = tokenizer.encode("a", add_special_tokens=False)
         self._before = self._stand_in if mid_text else []
@@ -57,6 +63,7 @@ class TextStream:
 
     def _settle(self, text: str, end: int) -> None:
         self.settled += text[:end]
+        self._on_text(text[:end])
         self._held = text[end:]
         self._before = self._stand_in
         self._pending = []
