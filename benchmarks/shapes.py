@@ -116,7 +116,7 @@ DECODE, DEPTH, PREFILL, LONG_ROW = 128, 4096, 2048, 32768
 
 if SMOKE:
     MODELS = {
-        name: Shape(256, 1, 4, 2, 256, 512, 2, 32, s.tied, s.key_heads // 16, s.value_heads // 16)
+        name: Shape(256, 1, 4, 2, 256, 512, 2, 32, s.tied, s.key_heads // 16, min(s.value_heads, 2))
         for name, s in MODELS.items()
     }
     DELTA_RULE = dict.fromkeys(DELTA_RULE, Attention(1, 64, 2, 1, 64))
