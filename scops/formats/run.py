@@ -7,6 +7,7 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from model.parameters import variable_shapes
 from scops.errors import UserError
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import place
@@ -17,6 +18,7 @@ from scops.store.record import CONFIG, RunRecord
 
 def trained_model(run: SavedRun, dtype: DTypeLike | None, mesh: Mesh | None) -> LoadedModel:
     """A run that trained every weight."""
+    _require_fit(run, "params")
     params = place(run.weights["params"], dtype, mesh)
     return LoadedModel(run.record.model, params, run.tokenizer(), run.source, run.fingerprint)
 
@@ -24,6 +26,7 @@ def trained_model(run: SavedRun, dtype: DTypeLike | None, mesh: Mesh | None) -> 
 def adapted_model(run: SavedRun, candidates: Iterable[LoadedModel]) -> LoadedModel:
     """A LoRA run's adapter over the first of the candidates that is its base."""
     assert run.record.base is not None
+    _require_fit(run, "lora")
     for base in candidates:
         if is_base_of(run.record, base):
             return dataclasses.replace(
@@ -55,3 +58,8 @@ def is_base_of(record: RunRecord, model: LoadedModel) -> bool:
         # It also took an amplitude from this key of a GGUF, which llama.cpp ignores.
         then = dataclasses.replace(then, attention_factor=now.attention_factor)
     return record.format > 1 or then == now
+
+
+def _require_fit(run: SavedRun, collection: str) -> None:
+    expected = variable_shapes(run.record.model, run.record.lora)[collection]
+    run.checkpoint.require_fit(run.weights[collection], expected)

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from scops.atomic import PARTIAL, publish
 from scops.errors import UserError
@@ -67,9 +68,21 @@ class Checkpoint:
 
     def host_weights(self) -> dict[str, Any]:
         """The weights as NumPy arrays, whatever devices they were saved from."""
-        stored = _orbax().metadata(self.path.absolute(), checkpointable_name="weights").metadata
-        on_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), stored)
+        on_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), self.weight_shapes())
         return self.restore({"weights": on_host})["weights"]
+
+    def weight_shapes(self) -> dict[str, Any]:
+        return _orbax().metadata(self.path.absolute(), checkpointable_name="weights").metadata
+
+    def require_fit(self, stored: dict[str, Any], expected: Mapping[tuple[str, ...], Any]) -> None:
+        """A run of an edited model must not load into another, which would ignore a weight."""
+        shapes = {path: tuple(leaf.shape) for path, leaf in flatten_dict(stored).items()}
+        for path in shapes | dict(expected):
+            if shapes.get(path) != expected.get(path):
+                raise UserError(
+                    f"{self.path} was trained with other model code: {'/'.join(path)} is "
+                    f"{shapes.get(path, 'absent')} there, and {expected.get(path, 'absent')} here"
+                )
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+from flax.traverse_util import flatten_dict
 
 from scops.atomic import flush
 from scops.errors import UserError
@@ -82,6 +83,8 @@ def last_good(folder: RunFolder) -> str:
 
 def restore(job: Job, checkpoint: Checkpoint) -> TrainState:
     shapes = _trees(job.state_shapes)
+    expected = {path: leaf.shape for path, leaf in flatten_dict(shapes["weights"]).items()}
+    checkpoint.require_fit(checkpoint.weight_shapes(), expected)
     for weight in jax.tree.leaves(job.inherited):  # The checkpoint's need their room.
         weight.delete()
     trees = checkpoint.restore(shapes)

@@ -21,6 +21,7 @@ from scops.training import train
 from scops.training.folder import RunFolder
 from scops.training.job import prepare
 from scops.training.resuming import require_same_run
+from scops.training.saving import restore
 
 
 @pytest.fixture
@@ -64,6 +65,16 @@ def test_a_lora_run_finds_its_gguf_and_resumes_to_the_same_losses(run, logged, m
     expected = map(json.loads, Path("unbroken_metrics.jsonl").read_text().splitlines())
     for line, unbroken in zip(logged(run), expected, strict=True):
         assert line == pytest.approx({key: unbroken[key] for key in line}, rel=1e-5)
+
+
+def test_a_run_is_refused_by_a_model_with_other_weights(run):
+    edit_json(run / "run.json", lambda record: record["model"].update(architecture="qwen3"))
+    message = r"other model code: .*q_norm/weight is absent there, and \(4,\) here"
+    with pytest.raises(UserError, match=message):
+        load_model(run)
+    job = prepare(load_config(run / "config.yaml", ["model.architecture=qwen3"]), resumes=True)
+    with pytest.raises(UserError, match=message):
+        restore(job, RunFolder(run).checkpoints.at(2))
 
 
 def restart(run, *overrides):
