@@ -47,9 +47,7 @@ class SettingError(UserError):
 
 
 class Section:
-    """A base for pydantic's dataclasses, with which they raise `SettingError`."""
-
-    PREFIX = ""  # of its keys
+    """A base for pydantic's dataclasses, with which `TrainConfig`'s errors name `train.KEY`."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -58,23 +56,23 @@ class Section:
             return validate(values)
         except ValidationError as errors:
             error = errors.errors()[0]
-        name, *inner = error["loc"] or [""]
+        section = cls.__name__.removesuffix("Config").removesuffix("Section").lower()
+        name, *inner = error["loc"] or ("",)
         if isinstance(name, int):  # It was passed by position.
-            name = dataclasses.fields(cls)[name].name
+            name = [field.name for field in dataclasses.fields(cls) if not field.kw_only][name]
         # The rest of the location also holds a list's indices, and the branch of a union.
-        fields = [part for part in inner if str(part).isidentifier() and part != "str"]
-        key = cls.PREFIX + ".".join([name, *fields])
-        raise SettingError(key.rstrip("."), _complaint(error))
+        fields = [str(part) for part in inner if str(part).isidentifier() and part != "str"]
+        raise SettingError(".".join([section, name, *fields]).strip("."), _complaint(error))
 
 
 def _complaint(error: ErrorDetails) -> str:
     kind, value = error["type"], error["input"]
-    if kind == "missing":
+    if kind in ("missing", "too_short"):
         return "is required"
     wanted = next((text for start, text in _WANTED.items() if kind.startswith(start)), None)
     if wanted is None:
         return f"is not valid: {error['msg'].removeprefix('Value error, ')}"
-    given = {list: "a list", dict: "a section"}.get(type(value), f"{value!r:.60}")
+    given = {"list": "a list", "dict": "a section"}.get(type(value).__name__, f"{value!r:.60}")
     ending = "but has no value" if value is None else f"not {given}"
     return f"must be {wanted.format(**error.get('ctx', {}))}, {ending}"
 

@@ -21,11 +21,13 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from scops.config.checks import SettingError
 from scops.config.schema import Config, lora_settings
 from scops.errors import UserError
-from scops.text.encoding import decode
+from scops.text.json_file import read_text
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 8
 
+_INSTALLED = Path(__file__).parents[1] / "recipes"
+_RECIPES = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[2] / "configs"
 _COMMAND_LINE = "the command line"
 _NULL = "tag:yaml.org,2002:null"
 _VERBATIM = {
@@ -52,12 +54,9 @@ def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Conf
     try:
         return Config(**reader.section(Config, layers, ""))
     except SettingError as error:
-        place = reader.places.get(error.key, path)
         # When two settings clash, an override is the likelier mistake.
-        if any(
-            reader.places.get(key) == _COMMAND_LINE for key in re.findall(r"\w+\.\w+", str(error))
-        ):
-            place = _COMMAND_LINE
+        named = map(reader.places.get, re.findall(r"\w+\.\w+", str(error)))
+        place = _COMMAND_LINE if _COMMAND_LINE in named else reader.places.get(error.key, path)
         raise UserError(f"{place}: {error}") from None
 
 
@@ -68,13 +67,7 @@ def dump_config(config: Config) -> str:
 
 
 def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _recipe_folder().glob("*.yaml"))
-
-
-def _recipe_folder() -> Path:
-    package = Path(__file__).parents[1]
-    installed = package / "recipes"
-    return installed if installed.is_dir() else package.parent / "configs"
+    return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
 
 
 def _find(name_or_path: str | Path) -> Path:
@@ -83,22 +76,18 @@ def _find(name_or_path: str | Path) -> Path:
         return path
     name = str(name_or_path).lower().removeprefix("configs/").removesuffix(".yaml")
     if name in recipe_names():
-        return _recipe_folder() / f"{name}.yaml"
+        return _RECIPES / f"{name}.yaml"
     raise UserError(
         f"{name_or_path} is neither a config file nor a recipe ({', '.join(recipe_names())})"
     )
 
 
 def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
+    text = read_text(path)
+    if len(text) > MAX_BYTES:
         raise UserError(f"{path}: a config file may hold at most {MAX_BYTES // 1024} KiB")
     # Editors and web pages put tabs and no-break spaces where YAML takes only spaces.
-    text = re.sub(r"\r\n?", "\n", decode(data, path)).replace("\xa0", " ")
+    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
     first_indent = re.search(r"^( {1,8})\w", text, re.MULTILINE)
     return text.expandtabs(len(first_indent[1]) if first_indent else 2)
 
@@ -200,14 +189,12 @@ class _Reader:
 
         node = layers[-1]
         items = node.value if isinstance(node, SequenceNode) else [node]
-        if typing.get_origin(kind) is not tuple:
-            values = [_respelled(kind, item, key) for item in items]
-            return values if isinstance(node, SequenceNode) else values[0]
-        item_kind = typing.get_args(kind)[0]
+        is_tuple = typing.get_origin(kind) is tuple
+        item_kind = typing.get_args(kind)[0] if is_tuple else kind
         values = [_respelled(item_kind, item, key) for item in items]
-        if item_kind is str and all(isinstance(value, str) for value in values):
-            values = re.findall(r"[^,\s]+", ",".join(values))  # Names need no brackets.
-        return values
+        if is_tuple and item_kind is str and all(isinstance(value, str) for value in values):
+            return re.findall(r"[^,\s]+", ",".join(values))  # Names need no brackets.
+        return values if is_tuple or isinstance(node, SequenceNode) else values[0]
 
     def _children(self, layers: list[Node], key: str) -> dict[str, list[Node]]:
         children: dict[str, list[Node]] = {}

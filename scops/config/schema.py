@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 from pydantic.dataclasses import dataclass
 
-from model import LoraConfig, ModelConfig, RopeScaling
+from model import LoraConfig, ModelConfig
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import Kernels
 from scops.config.checks import (
@@ -48,13 +48,14 @@ def _with_every_shape_key[Kind: type](section: Kind) -> Kind:
 class ModelSection(Section):
     """Either a `source` to start from, or the shape of a new model."""
 
-    PREFIX = "model."
-
     source: PathText | None = None
     quantize: str | None = None
     kernels: Annotated[str, one_of(*Kernels)] = "auto"
     tokenizer: PathText | None = None
+    adapter: PathText | None = dataclasses.field(default=None, kw_only=True)
+    chat_template: PathText | None = dataclasses.field(default=None, kw_only=True)
 
+    # The shape's first keys, for their limits and their order as arguments.
     architecture: str | None = None
     vocab_size: Annotated[int, Field(gt=0, le=MAX_VOCABULARY)] | None = None
     width: Width | None = None
@@ -64,13 +65,6 @@ class ModelSection(Section):
     head_dim: Width | None = None
     ffn_width: Width | None = None
     max_length: Count | None = None
-    tied_embeddings: bool | None = None
-    norm_eps: float | None = None
-    rope_theta: float | None = None
-    rope_scaling: RopeScaling | None = None
-
-    adapter: PathText | None = None
-    chat_template: PathText | None = None
 
     def __post_init__(self) -> None:
         if self.source is not None:
@@ -117,9 +111,7 @@ class ModelSection(Section):
 
 @dataclass(frozen=True, config=RULES)
 class DataConfig(Section):
-    PREFIX = "data."
-
-    train: PathTexts
+    train: Annotated[PathTexts, Field(min_length=1)]
     valid: PathTexts | None = None
     seq_len: Count = 2048
     valid_fraction: BelowOne = 0.01
@@ -127,15 +119,9 @@ class DataConfig(Section):
     cache: PathText | None = None
     encoding: str | None = None
 
-    def __post_init__(self) -> None:
-        if not self.train:
-            raise SettingError("data.train", "must be a file, a folder, a glob or a list of them")
-
 
 @dataclass(frozen=True, config=RULES)
 class TrainConfig(Section):
-    PREFIX = "train."
-
     steps: Count | None = None
     epochs: Positive | None = None
     batch_size: Count = 8
@@ -164,8 +150,6 @@ class TrainConfig(Section):
 
 @dataclass(frozen=True, config=RULES)
 class OptimizerConfig(Section):
-    PREFIX = "optimizer."
-
     name: Annotated[str, one_of("adamw", "muon")] = "adamw"
     lr: Positive = 3e-4
     warmup_steps: CountOrZero = 100
@@ -180,8 +164,6 @@ class OptimizerConfig(Section):
 
 @dataclass(frozen=True, config=RULES)
 class CheckpointConfig(Section):
-    PREFIX = "checkpoint."
-
     every: Count = 500
     keep: Count = 2
 
@@ -189,8 +171,6 @@ class CheckpointConfig(Section):
 @dataclass(frozen=True, config=RULES)
 class MeshConfig(Section):
     """How many devices lie along each axis; -1 is as many as are left."""
-
-    PREFIX = "mesh."
 
     data: int = -1
     fsdp: int = 1
@@ -208,7 +188,7 @@ def lora_settings(lora: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class Config(Section):
-    out: PathText = "runs/run"
+    out: Annotated[PathText, Field(min_length=1)] = "runs/run"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     model: ModelSection
     lora: Annotated[LoraConfig | None, BeforeValidator(lora_settings)] = None
@@ -219,8 +199,6 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
 
     def __post_init__(self) -> None:
-        if not self.out:
-            raise SettingError("out", "must be a folder")
         if self.train.batch_size * self.data.seq_len > MAX_TOKENS_IN_A_STEP:
             raise SettingError(
                 "train.batch_size",

@@ -79,8 +79,8 @@ def checked(fields: dict[str, Any]) -> dict[str, Any]:
 
 def migrated(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a record of format 1, as format 2 has them."""
-    model = {"rope_dim": None, "mixers": [], "sliding_window": None, "delta_rule": None}
-    lora = {"modules_to_save": [], "tokens": []}
+    model: Any = {"rope_dim": None, "mixers": [], "sliding_window": None, "delta_rule": None}
+    lora: Any = {"modules_to_save": [], "tokens": []}
     return fields | {
         "model": fields["model"] | model,
         "lora": fields["lora"] and fields["lora"] | lora,

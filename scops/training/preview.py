@@ -52,7 +52,6 @@ def dry_run(config: Config) -> None:
 def summary(job: Job, compiled: CompiledStep) -> str:
     config = job.config
     state = job.state_shapes
-    model = compiled.step.model
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
     epochs = job.steps * config.train.batch_size / job.train.rows
     parts = {
@@ -66,10 +65,11 @@ def summary(job: Job, compiled: CompiledStep) -> str:
         where = f"each of {' x '.join(f'{n} {axis}' for axis, n in job.mesh.shape.items())} devices"
     shares = ", ".join(f"{name} {in_units(size)}" for name, size in parts.items() if size)
     return (
-        f"Training {parameters:,} parameters in {jnp.dtype(model.dtype)}: {job.steps:,} steps of "
-        f"{config.train.batch_size} rows of {config.data.seq_len} tokens, {epochs:,.2f} epochs.\n"
-        f"Memory with remat {model.remat}: {in_units(compiled.need)} of {in_units(room())} on "
-        f"{where} ({shares})."
+        f"Training {parameters:,} parameters in {jnp.dtype(job.step.model.dtype)}: "
+        f"{job.steps:,} steps of {config.train.batch_size} rows of {config.data.seq_len} tokens, "
+        f"{epochs:,.2f} epochs.\n"
+        f"Memory with remat {compiled.step.model.remat}: {in_units(compiled.need)} of "
+        f"{in_units(room())} on {where} ({shares})."
     )
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress
 
 from scops.training import cluster
 from scops.training.job import Job
@@ -67,12 +67,14 @@ def peak_memory() -> int:
 def showing_progress(job: Job, start: int) -> Iterator[Callable[[int, Line | None], None]]:
     """Yields a function to call with each finished step, and its line of metrics if it has one."""
     console = Console(stderr=True, quiet=not cluster.is_first())
-    columns = (
-        TextColumn("{task.completed}/{task.total}"),
+    bar = Progress(
+        "{task.completed}/{task.total}",
         BarColumn(bar_width=None),
-        TextColumn("{task.description}"),
+        "{task.description}",
+        console=console,
+        disable=not console.is_terminal,
+        refresh_per_second=4,
     )
-    bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4)
     task = bar.add_task("", total=job.steps, completed=start)
 
     def show(step: int, line: Line | None) -> None:

@@ -82,7 +82,7 @@ def last_good(folder: RunFolder) -> str:
 
 
 def restore(job: Job, checkpoint: Checkpoint) -> TrainState:
-    shapes = _trees(job.state_shapes)
+    shapes = _trees(job.state_shapes)  # Traced from the inherited weights, before they go.
     expected = {path: leaf.shape for path, leaf in flatten_dict(shapes["weights"]).items()}
     checkpoint.require_fit(checkpoint.weight_shapes(), expected)
     for weight in jax.tree.leaves(job.inherited):  # The checkpoint's need their room.

@@ -168,6 +168,8 @@ def test_overrides(load):
         ("train.steps=1e300", "train.steps must be"),
         ("train.batch_size=999999999", "the command line: .* at most 134,217,728 tokens"),
         ("data.seq_len=1e9", "the command line: .* at most 134,217,728 tokens"),
+        ("data.train=[]", "data.train is required"),
+        ("out=", "out must be text, but has no value"),
         ("data.train=[[a]]", "data.train must be text, not a list"),
         ("model.mixers=attention,mamba", "the mixer 'mamba' is not supported"),
         ("model.delta_rule.key_heads=2", "model.delta_rule.value_heads is required"),
@@ -282,6 +284,10 @@ def test_paths_and_numpy_numbers_from_python_become_plain_values(load):
     assert load(dump_config(config)) == config and config.lora == LoraConfig(4, 8.0)
     with pytest.raises(UserError, match=r"data\.seq_len must be a whole number"):
         DataConfig("a", None, np.float32(2.5))
+    with pytest.raises(UserError, match=r"model\.vocab_size must be more than 0"):
+        ModelSection(None, None, "auto", None, "llama", 0)
+    with pytest.raises(UserError, match="out is required"):
+        dataclasses.replace(config, out="")
 
 
 def test_a_file_name_that_is_not_unicode_survives_saving(load):
