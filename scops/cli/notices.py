@@ -29,11 +29,16 @@ def kernel_notices_held() -> Iterator[None]:
     """Decoding chooses its kernels after the first token, and must not say so in mid-text."""
     logger = logging.getLogger("pallas_ops")
     held: list[logging.LogRecord] = []
-    logger.addFilter(held.append)  # It returns None, so the logger goes no further.
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    logger.addFilter(hold)
     try:
         yield
     finally:
-        logger.removeFilter(held.append)
+        logger.removeFilter(hold)
         for record in held:
             logger.handle(record)
 
