@@ -69,7 +69,7 @@ def test_a_lora_run_finds_its_gguf_and_resumes_to_the_same_losses(run, logged, m
 
 def test_a_run_is_refused_by_a_model_with_other_weights(run):
     edit_json(run / "run.json", lambda record: record["model"].update(architecture="qwen3"))
-    message = r"other model code: .*k_norm/weight is absent there, and \(4,\) here"
+    message = r"other model code: .*[qk]_norm/weight is absent there, and \(4,\) here"
     with pytest.raises(UserError, match=message):
         load_model(run)
     job = prepare(load_config(run / "config.yaml", ["model.architecture=qwen3"]), resumes=True)
