@@ -5,7 +5,7 @@
 
 VENV ?= .venv
 MARKS ?= not slow
-# Further arguments to `uv pip install`, such as `--group oracles`.
+# Further arguments to `uv pip install`, such as `jax==0.11.2`.
 WITH ?=
 # cuda13 needs driver 580 and a Turing card or later. Without an NVIDIA GPU this is empty, and JAX runs on the CPU.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
@@ -27,7 +27,7 @@ demo: install
 
 # Two workers cannot each take most of a GPU.
 test: install
-	$(INSTALL) --group test
+	$(INSTALL) --group test --group oracles
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n 2 --dist loadfile -m "$(MARKS)"
 
 lint: install
