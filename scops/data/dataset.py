@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,12 +48,11 @@ class Dataset(ABC):
     # If not, such a run with another fingerprint was trained on other files.
     corrected = False
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
-        self._corpus = corpus
+    def __init__(self, tokenizer: Tokenizer, seq_len: int, seed: int) -> None:
         self._tokenizer = tokenizer
         self._seed = seed
         self.seq_len = seq_len
-        self.template_kwargs = corpus.template_kwargs  # those that all replies are trained under
+        self.template_kwargs: dict[str, Any] = {}  # those that all replies are trained under
 
     def batch(self, step: int, batch_size: int, rows: slice = slice(None)) -> Batch:
         """The `rows` of a step's batch. Steps count from 0, and each epoch is shuffled anew."""
@@ -96,7 +95,8 @@ class TextDataset(Dataset):
     def __init__(
         self, corpus: Corpus, spans: np.ndarray, tokenizer: Tokenizer, seq_len: int, seed: int
     ) -> None:
-        super().__init__(corpus, tokenizer, seq_len, seed)
+        super().__init__(tokenizer, seq_len, seed)
+        self._tokens = corpus.tokens
         self._ends = np.cumsum(spans[:, 1] - spans[:, 0])  # of the spans, once joined
         self._shifts = spans[:, 1] - self._ends
         targets = max(int(self._ends[-1]) - 1, 0)
@@ -110,7 +110,7 @@ class TextDataset(Dataset):
             start = row * self.seq_len
             places = np.arange(start, min(start + self.seq_len + 1, self._ends[-1]))
             spans = np.searchsorted(self._ends, places, side="right")
-            window = self._corpus.tokens[places + self._shifts[spans]]
+            window = self._tokens[places + self._shifts[spans]]
             filled = slot, slice(len(window) - 1)
             tokens[filled] = window[:-1]
             targets[filled] = window[1:]
@@ -126,7 +126,9 @@ class ChatDataset(Dataset):
     def __init__(
         self, corpus: Corpus, chosen: np.ndarray, tokenizer: Tokenizer, seq_len: int, seed: int
     ) -> None:
-        super().__init__(corpus, tokenizer, seq_len, seed)
+        super().__init__(tokenizer, seq_len, seed)
+        self._corpus = corpus
+        self.template_kwargs = corpus.template_kwargs
         mine = chosen[corpus.examples["row"]]
         examples = corpus.examples[mine]
         starts = (np.cumsum(corpus.examples["length"]) - corpus.examples["length"])[mine]
