@@ -41,7 +41,7 @@ class Transcriber:
         self._tokenizer = tokenizer
         self._limit = limit + SPARE_TOKENS
         self._remarks = remarks
-        self._stops = [s for s in map(tokenizer.backend.id_to_token, tokenizer.stop_ids) if s]
+        self._stops = tokenizer.stop_tokens
         self._ends_of_turn: dict[str, str] = {}
         self.shared_kwargs: dict[str, Any] | None = None  # those of every reply so far
 
@@ -49,7 +49,9 @@ class Transcriber:
         if not conversation.replies:
             self._tokenizer.chat_format().check_roles(conversation.messages)
             return []
-        messages = [self._clipped(message) for message in conversation.messages]
+        messages = self._tokenizer.less_spelled_tokens(conversation.messages)
+        self._remarks.corrected |= messages != conversation.messages
+        messages = [self._clipped(message) for message in messages]
         conversation = dataclasses.replace(conversation, messages=messages)
         is_long = len(conversation.replies) > FEW_REPLIES
         transcripts = (is_long and self._transcribe(conversation, by_appending=True)) or (
@@ -76,7 +78,7 @@ class Transcriber:
                 prompt = transcripts[-1].text + turns.partition(reply)[2]
             else:
                 prompt = chat.prompt(messages[:index], tools)
-            reply = self._reply(chat, messages[index], messages[index - 1]["role"] == "tool")
+            reply = self._reply(chat, conversation, index)
             continues = transcripts and prompt.startswith(transcripts[-1].text)
             earlier = transcripts.pop().targets if continues else []
             span = len(prompt), len(prompt) + len(reply)
@@ -108,13 +110,18 @@ class Transcriber:
         self.shared_kwargs = {key: shared[key] for key in shared if kwargs.get(key) == shared[key]}
         return under(kwargs)
 
-    def _reply(self, chat: ChatFormat, message: Message, after_tool: bool) -> str:
+    def _reply(self, chat: ChatFormat, conversation: Conversation, index: int) -> str:
         """What the model must write after its prompt, through the token that stops it."""
+        message = conversation.messages[index]
+        after_tool = conversation.messages[index - 1]["role"] == "tool"
         turn = chat.turn([message], after_tool)
         cue, addition, opening, closing = chat.layout(after_tool)
         if closing is None:
             raise UserError("the chat template leaves out the assistant's text.")
-        self._require_all_of(message, turn, chat, after_tool)
+        for what, without in _less_each_part(message).items():
+            if chat.turn([without], after_tool) == turn:
+                is_note = conversation.has_reasoning_column and what == "`reasoning_content`"
+                (self._remarks.warn if is_note else self._remarks.refuse)(left_out(what))
         content = message["content"]
         end_of_turn = self._end_of_turn(closing)
         # DeepSeek-R1's finished turns are not what it generates: they lack the think block.
@@ -124,6 +131,8 @@ class Transcriber:
             said = self._through_stop_token(turn.removeprefix(opening)) if has_calls else ""
             said = (said or content + end_of_turn).removeprefix(cue.removeprefix(opening))
             return _after_think_tag(cue + addition, said)
+        if content.count(END_OF_THOUGHT) > turn.count(END_OF_THOUGHT):
+            self._remarks.refuse(left_out(f"the text between a reply's two `{END_OF_THOUGHT}`"))
         if not turn.startswith(cue):
             raise _out_of_reach(cue, "`tool_calls`" if "tool_calls" in message else "the reply")
 
@@ -138,20 +147,6 @@ class Transcriber:
         if not (turn := self._through_stop_token(turn)):  # A call may have a stop token of its own.
             raise UserError("the chat template ends this reply with no stop token.")
         return turn
-
-    def _require_all_of(
-        self, message: Message, turn: str, chat: ChatFormat, after_tool: bool
-    ) -> None:
-        trials = {
-            f"`{key}`": {name: value for name, value in message.items() if name != key}
-            for key in ("reasoning_content", "tool_calls")
-            if key in message
-        }
-        if "tool_calls" in message and message["content"].strip():
-            trials["the `content` beside `tool_calls`"] = message | {"content": ""}
-        for what, without in trials.items():
-            if chat.turn([without], after_tool) == turn:
-                self._remarks.refuse(left_out(what))
 
     def _end_of_turn(self, closing: str) -> str:
         if closing in self._ends_of_turn:
@@ -208,6 +203,18 @@ class _Gauge:
         tokens = len(self.tokenizer.encode(prompt))
         self.characters = int(1.02 * len(prompt) * self.limit / max(tokens, 1))
         return tokens > self.limit
+
+
+def _less_each_part(reply: Message) -> dict[str, Message]:
+    """A template that writes one of these as it writes the reply leaves that part out."""
+    trials = {
+        f"`{key}`": {name: value for name, value in reply.items() if name != key}
+        for key in ("reasoning_content", "tool_calls")
+        if key in reply
+    }
+    if "tool_calls" in reply and reply["content"].strip():
+        trials["the `content` beside `tool_calls`"] = reply | {"content": ""}
+    return trials
 
 
 def _after_think_tag(prompt_end: str, said: str) -> str:

@@ -2,19 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from scops.data.files import DataFile
-from scops.data.rows import json_rows
+from scops.data.rows import json_rows, parquet_rows
 from scops.data.shapes import CONTEXT, NAMES, RowShapes
 from scops.errors import UserError
 from scops.text.conversation import TEMPLATE_KWARGS, TOOLS, Conversation
 from scops.text.encoding import name_unless_unicode
-from scops.text.values import as_flag, is_blank, normal_name, present
+from scops.text.values import as_flag, is_blank, present
 
-OPENS_AN_OBJECT = re.compile(r'\s*\[?\s*\{\s*"')
+OPENS_AN_OBJECT = re.compile(r'(\s*\[){0,2}\s*\{\s*"')
 # Without one of these, a row's `prompt` is a text to continue.
 OF_A_CHAT = {*NAMES["prompt"], *NAMES["system"], *CONTEXT, *TOOLS, *TEMPLATE_KWARGS} - {"prompt"}
 OF_A_CHAT |= {"chat_template_kwargs", "history", "thinking"}
@@ -26,16 +26,23 @@ class PromptRow(NamedTuple):
     prompt: str | Conversation  # a text to continue, or a conversation to answer
 
 
+class _Unanswered(RowShapes):
+    """Finds the rows of a file, whether or not they have a response."""
+
+    def match(self, columns: Collection[str]) -> dict[str, str] | None:
+        return super().match(columns) or super().match([*columns, "response"])
+
+
 def read_prompts(path: Path, encoding: str | None = None) -> list[PromptRow]:
     """A row of training data serves too: it is asked for its last reply."""
     file = DataFile(path, encoding).held_if_pipe()
     name_unless_unicode(file.encoding, path)
     shapes = RowShapes({})
     prompts = []
-    for count, (line, row) in enumerate(_rows(file, shapes), 1):
+    for count, (line, row) in enumerate(_rows(file, _Unanswered({}, shapes.remarks)), 1):
         shapes.remarks.place = f"{path}:{line}"
         try:
-            prompt = _less_last_reply(_interpret(row, shapes), row)
+            prompt = _interpret(row, shapes, is_continued=_asks_to_continue(row))
         except UserError as error:
             raise UserError(f"{path}:{line}: {error}") from None
         prompts.append(PromptRow(f"{path}:{line} (prompt {count})", row, prompt))
@@ -48,45 +55,56 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[PromptRow]:
 def read_prompt(row: Any) -> str | Conversation:
     """A text, a list of messages or a row. A last message from the assistant stays."""
     shapes = RowShapes({})
-    prompt = _interpret(row, shapes)
+    prompt = _interpret(row, shapes, is_continued=True)
     shapes.remarks.show()
     return prompt
 
 
 def _rows(file: DataFile, shapes: RowShapes) -> Iterator[tuple[int, Any]]:
-    if OPENS_AN_OBJECT.match(file.preview()) or file.suffix in (".json", ".jsonl"):
+    if file.is_parquet:
+        yield from parquet_rows(file, shapes)
+    elif OPENS_AN_OBJECT.match(file.preview()) or file.suffix in (".json", ".jsonl"):
         yield from json_rows(file, shapes)
-        return
-    with file.open_text() as stream:
-        for line, text in enumerate(stream, 1):
-            if text.strip():
-                yield line, text.removesuffix("\n")
+    else:
+        with file.open_text() as stream:
+            for line, text in enumerate(stream, 1):
+                if text.strip():
+                    yield line, text.removesuffix("\n")
 
 
-def _interpret(row: Any, shapes: RowShapes) -> str | Conversation:
+def _asks_to_continue(row: Any) -> bool:
+    return isinstance(row, Mapping) and bool(as_flag(row.get("continue_final_message")))
+
+
+def _interpret(row: Any, shapes: RowShapes, *, is_continued: bool) -> str | Conversation:
+    """`is_continued` keeps a last message from the assistant. A row's response never stays."""
     if isinstance(row, str | Conversation):
         return row
-    if not isinstance(row, Mapping) or shapes.match([normal_name(name) for name in row]):
-        return shapes.interpret(row)
-
-    fields = present(row, "a row")
-    if not shapes.match([*fields, "response"]):
+    fields = {"messages": row} if isinstance(row, list | tuple) else present(row, "a row")
+    if not (column := shapes.match([*fields, "response"])):
         found = ", ".join(fields) or "no fields"
         raise UserError(f'expected a "prompt" or "messages", but found {found}')
-    is_chat = any(not is_blank(fields.get(name)) for name in OF_A_CHAT)
-    if not is_chat and not isinstance(fields.get("prompt", []), list | tuple):
-        return shapes.interpret({"text": fields["prompt"]})
-    return shapes.interpret(fields | {NAMES["response"][0]: []})
+    if "prompt" not in column:
+        fields = {name: fields[name] for name in fields if name not in NAMES["response"]}
+    elif fields.keys() & NAMES["response"]:
+        is_continued = False
+    elif _is_chat(fields):
+        fields["response"] = []
+    elif not shapes.match(fields):
+        fields = {"text": fields["prompt"]}
 
-
-def _less_last_reply(prompt: str | Conversation, row: Any) -> str | Conversation:
+    prompt = shapes.interpret(fields)
     if isinstance(prompt, str):
         return prompt
     messages = prompt.messages
-    if messages and messages[-1]["role"] == "assistant":
-        asks_to_continue = isinstance(row, Mapping) and as_flag(row.get("continue_final_message"))
-        if not asks_to_continue and not as_flag(messages[-1].get("prefix")):
-            messages = messages[:-1]
+    ends_in_reply = messages and messages[-1]["role"] == "assistant"
+    if ends_in_reply and not is_continued and not as_flag(messages[-1].get("prefix")):
+        messages = messages[:-1]
     if not messages:
         raise UserError("the conversation has no message to answer")
     return dataclasses.replace(prompt, messages=messages, replies=[])
+
+
+def _is_chat(fields: dict[str, Any]) -> bool:
+    is_text = "prompt" in fields and not isinstance(fields["prompt"], list | tuple)
+    return not is_text or any(not is_blank(fields.get(name)) for name in OF_A_CHAT)

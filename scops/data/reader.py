@@ -130,7 +130,7 @@ def _row_reader(file: DataFile, shapes: RowShapes) -> Callable[[DataFile, RowSha
 
 
 def _starts_with_a_json_row(preview: str, shapes: RowShapes) -> bool:
-    if not (opening := re.match(r"\s*\[?\s*(?=\{)", preview)):
+    if not (opening := re.match(r"(\s*\[){0,2}\s*(?=\{)", preview)):
         return False
     try:
         row = DECODER.raw_decode(preview, opening.end())[0]

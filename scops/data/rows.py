@@ -1,5 +1,6 @@
 """Rows and their line numbers, streamed from JSON, delimited text and Parquet."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Self
 
 from scops.data.files import DataFile
-from scops.data.shapes import KNOWN_FIELDS, RowShapes
+from scops.data.shapes import KNOWN_FIELDS, LISTS_MESSAGES, RowShapes
 from scops.errors import UserError
 from scops.text.conversation import is_message
 from scops.text.values import normal_name
@@ -48,13 +49,15 @@ def json_rows(file: DataFile, shapes: RowShapes) -> Rows:
         while character := cursor.peek():
             values = cursor.array() if character == "[" else [cursor.next_value()]
             for line, value in _conversation_or_rows(iter(values), character == "[", shapes):
+                shapes.remarks.place = f"{file.path}:{line}"
                 yield from ((line, row) for row in _unwrapped(value, shapes))
 
 
 def _conversation_or_rows(values: Rows, is_array: bool, shapes: RowShapes) -> Rows:
     """An array of messages is one row."""
     for line, value in values:
-        if is_array and is_message(value) and "text" not in shapes.fields:
+        is_exchange = is_message(value) and (shapes.match(value) or {}).keys() - {"text", "system"}
+        if is_array and is_message(value) and not is_exchange and "text" not in shapes.fields:
             shapes.remarks.corrected = True
             yield line, [value, *(message for _, message in values)]
         else:
@@ -64,17 +67,23 @@ def _conversation_or_rows(values: Rows, is_array: bool, shapes: RowShapes) -> Ro
 
 def _unwrapped(value: Any, shapes: RowShapes) -> list[Any]:
     """The rows of `{"data": [...]}`; anything else is a row itself."""
-    if isinstance(value, dict) and not shapes.match([normal_name(name) for name in value]):
-        lists = [
-            item
-            for item in value.values()
-            if isinstance(item, list) and item and isinstance(item[0], dict)
-        ]
-        if len(lists) == 1 and shapes.match(
-            [normal_name(name) for name in lists[0][0] if name != "content"]
-        ):
-            return lists[0]
-    return [value]
+    if not isinstance(value, dict) or shapes.match([normal_name(name) for name in value]):
+        return [value]
+    lists = {
+        key: item
+        for key, item in value.items()
+        if isinstance(item, list) and item and isinstance(item[0], dict)
+    }
+    if len(lists) != 1:
+        return [value]
+    [(key, rows)] = lists.items()
+    if not shapes.match([normal_name(name) for name in rows[0] if name != "content"]):
+        return [value]
+    if key == "segments" and "label" in rows[0] and not shapes.remarks.lenient:
+        return [value]  # Axolotl's pieces of one text, some of them masked, are no rows.
+    for name in sorted(KNOWN_FIELDS & value.keys() - {key}):
+        shapes.remarks.warn(f"`{name}` stands outside the rows, and is not read.")
+    return rows
 
 
 class _JsonCursor:
@@ -185,13 +194,24 @@ def table_rows(file: DataFile, shapes: RowShapes) -> Rows:
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header.names)}")
                 repeats_header = [normal_name(cell[:100]) for cell in cells] == header.names
                 if any(cell.strip() for cell in cells) and not repeats_header:
-                    yield line, dict(zip(header.names, cells, strict=False))
+                    yield line, dict(zip(header.names, _with_messages(cells, shapes), strict=False))
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
                 f"{file.path}:{line}: {error}. Put a cell that holds a delimiter or a quote in "
                 "quotes, and double the quotes inside it."
             ) from error
+
+
+def _with_messages(cells: list[str], shapes: RowShapes) -> Iterator[Any]:
+    """A prompt or a completion may be messages, which a cell holds as JSON."""
+    for cell in cells:
+        value = cell
+        if LISTS_MESSAGES.match(cell) and "text" not in shapes.fields:
+            with contextlib.suppress(ValueError, RecursionError):  # The row's reader names it.
+                value = DECODER.decode(cell)
+                shapes.remarks.corrected = True
+        yield value
 
 
 def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
@@ -210,9 +230,9 @@ def parquet_rows(file: DataFile, shapes: RowShapes) -> Rows:
             lines = itertools.count(1)
             for batch in table.iter_batches(batch_size=256, columns=used):
                 schema = pyarrow.schema(map(_in_microseconds, batch.schema))
-                for row in batch.cast(schema, safe=False).to_pylist():
+                for row in batch.cast(schema, safe=False).to_pylist(maps_as_pydicts="strict"):
                     yield next(lines), {name: _less_nulls(value) for name, value in row.items()}
-        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        except (pyarrow.ArrowException, KeyError, ValueError, OverflowError) as error:
             raise UserError(f"{file.path} is not a whole Parquet file: {error}") from error
 
 
@@ -223,6 +243,9 @@ def _in_microseconds(field: Any) -> Any:
     kind = field.type
     if pyarrow.types.is_timestamp(kind):
         return field.with_type(pyarrow.timestamp("us", kind.tz))
+    if pyarrow.types.is_duration(kind) or pyarrow.types.is_time64(kind):
+        in_units = pyarrow.duration if pyarrow.types.is_duration(kind) else pyarrow.time64
+        return field.with_type(in_units("us"))
     if pyarrow.types.is_struct(kind):
         return field.with_type(pyarrow.struct(map(_in_microseconds, kind)))
     if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):

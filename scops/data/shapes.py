@@ -1,20 +1,26 @@
 """What a row means: a document or a conversation, told by the names of its fields."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from scops.errors import UserError
+from scops.text.chat_format import END_OF_THOUGHT
 from scops.text.conversation import (
     CALLS,
+    FLAGS,
+    MEDIA,
     READ_FROM_ROW,
     REASONING,
+    UNCLEAR_FLAGS,
+    WEIGHTS,
     Conversation,
     is_message,
     read_conversation,
 )
 from scops.text.remarks import Remarks
-from scops.text.values import as_flag, as_list, as_text, is_blank, normal_name, present
+from scops.text.values import as_flag, as_list, as_text, is_blank, is_listed, normal_name, present
 
 Row = dict[str, Any]
 
@@ -23,18 +29,27 @@ NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "question", "input"),
     "response": ("response", "output", "completion", "answer"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "system_message"),
     "text": ("text", "content"),
 }
 # Alpaca's rows have a `text` too, so it comes last.
 SHAPES = (("messages",), ("prompt", "response"), ("text",))
 CONTEXT = ("input", "context")  # the material that a prompt is about
-VERDICTS = ("label", "kto_tag")  # false for an example of what not to say
-PREFERENCES = ("chosen", "rejected", "rejected_response")
+VERDICTS = ("label", "kto_tag", "is_correct")  # false for an example of what not to say
+SPEAKERS = ("speaker", "sender", "author", "type")  # where a role may stand beside a text
+SWITCHES = {"on": True, "true": True, "off": False, "false": False}  # in place of reasoning
+# These may bear on an exchange, but in no one way.
+UNREAD = (
+    *("chosen", "rejected", "rejected_response"),
+    *("instructions", "passage", "choices", "options"),
+    *("solution", "rationale", "cot", "complex_cot"),
+)
+NUMBER = re.compile(r"[-+.\deE]+")
+LISTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']""")
 # A row's other fields have no meaning here.
 KNOWN_FIELDS = frozenset(
     {name for names in NAMES.values() for name in names}
-    | {*CONTEXT, *VERDICTS, *PREFERENCES, *REASONING, *CALLS, *READ_FROM_ROW}
+    | {*CONTEXT, *VERDICTS, *UNREAD, *REASONING, *CALLS, *READ_FROM_ROW}
     | {"history", "role", "from"}
 )
 
@@ -88,7 +103,10 @@ class RowShapes:
             for name, item in row.items()
             if name in KNOWN_FIELDS and name not in column.values() and not is_blank(item)
         }
+        self.remarks.corrected |= column.get("system") == "system_message"
         if "text" in column:
+            if any(is_message({"role": row[name]}) for name in SPEAKERS if name in row):
+                self.remarks.warn("the row may be one message, but is read as a text of its own.")
             return self._document(as_text(parts["text"], f"`{column['text']}`"), column, rest)
 
         if "messages" in column:
@@ -96,18 +114,25 @@ class RowShapes:
             learned = as_list(parts["messages"], f"`{column['messages']}` must be a list")
             learned += self._separate_reply(learned, rest)
         else:
-            learned = _turns(parts["response"], column["response"], "assistant")
-            given = self._prompt(_turns(parts["prompt"], column["prompt"], "user"), row, rest)
+            learned = self._turns(parts["response"], column["response"], "assistant")
+            asked = self._turns(parts["prompt"], column["prompt"], "user")
+            given = self._prompt(asked, learned, row, rest)
         given = self._history(rest) + given
-        self._complete_reply(learned, rest)
+        additions = self._additions_to_reply(learned, rest)
+        if additions:
+            learned[-1] = {**learned[-1], **additions}
         is_wanted = self._is_good_example(rest)
-        settings = {name: rest.pop(name) for name in READ_FROM_ROW & rest.keys()}
+        settings = self._settings(rest)
 
         context = [_as_context(item) for item in given]
         read = read_conversation({"messages": context + learned, **settings}, remarks=self.remarks)
         read = self._with_system(read, as_text(parts.get("system", ""), "`system`"))
         self._name_unread(rest, [message["content"] for message in read.messages])
-        return read if is_wanted else dataclasses.replace(read, replies=[])
+        return dataclasses.replace(
+            read,
+            replies=read.replies if is_wanted else [],
+            has_reasoning_column=not additions.keys().isdisjoint(REASONING),
+        )
 
     def _columns(self, row: Row, names: list[str]) -> dict[str, str]:
         """`names` has the fields without a value too."""
@@ -133,20 +158,32 @@ class RowShapes:
             is_prompt = name in NAMES["prompt"] and not _is_copy(rest[name], [text])
             if is_prompt or name in NAMES["response"]:
                 self._doubt(f"`{name}` and `{column['text']}` may be one text or an exchange.")
-        for name in (*VERDICTS, "role", "from"):  # Beside a text, they are its class or author.
+        for name in (*VERDICTS, *UNREAD, "role", "from"):  # Beside a text, they describe it.
             rest.pop(name, None)
         self._name_unread(rest | ({"system": None} if "system" in column else {}), [text])
         return text
 
-    def _prompt(self, turns: list[Any], row: Row, rest: Row) -> list[Any]:
+    def _turns(self, value: Any, name: str, role: str) -> list[Any]:
+        """A prompt or a completion: text, or else messages."""
+        turns = [value] if isinstance(value, Mapping) else value
+        if isinstance(turns, list | tuple) and all(map(_has_role, turns)):
+            return list(turns)
+        text = as_text(value, f"`{name}`")
+        if LISTS_MESSAGES.match(text):
+            self.remarks.warn(f"`{name}` spells a list of messages, but is read as text.")
+        return [{"role": role, "content": text}]
+
+    def _prompt(self, turns: list[Any], reply: list[Any], row: Row, rest: Row) -> list[Any]:
         """With the material that it is about after a blank line."""
         if not turns or self._is_named:
             return turns
         last = present(turns[-1], "a message")
-        if _is_copy(last.get("content"), [str(rest.get("text", ""))]):
-            rest.pop("text", None)  # Alpaca's is the whole row again, in a template of its own.
         names = [name for name in CONTEXT if name in rest]
-        if "text" in rest and not row.keys() & CONTEXT:
+        # Alpaca's `text` is the whole row again, in a template of its own.
+        text = str(rest.get("text", ""))
+        said = [str(turn.get("content")) for turn in (last, *reply)]
+        is_repeat = _is_copy(said[0], [text]) or text.strip() in map(str.strip, said)
+        if text and not is_repeat and not row.keys() & CONTEXT:
             names = ["text"]
             self.remarks.corrected = True
         if not names:
@@ -161,40 +198,57 @@ class RowShapes:
         if self._is_named or not name or not messages or is_message(messages[-1], "assistant"):
             return []
         self.remarks.corrected = True
-        return _turns(rest.pop(name), name, "assistant")
+        return self._turns(rest.pop(name), name, "assistant")
 
     def _history(self, rest: Row) -> list[Any]:
         """Earlier turns, as messages or as pairs of a prompt and a reply."""
-        if self._is_named or "history" not in rest:
+        if self._is_named or not is_listed(rest.get("history")):
             return []
         self.remarks.corrected = True
         turns = []
         for item in as_list(rest.pop("history"), "`history` must be a list"):
             if isinstance(item, list | tuple) and len(item) == 2:
-                turns += _turns(item[0], "history", "user") + _turns(
-                    item[1], "history", "assistant"
-                )
+                turns += self._turns(item[0], "history", "user")
+                turns += self._turns(item[1], "history", "assistant")
             elif is_message(item):
                 turns.append(item)
             else:
                 self._doubt("`history` must hold messages, or pairs of a prompt and a reply.")
         return turns
 
-    def _complete_reply(self, learned: list[Any], rest: Row) -> None:
-        """A row's reasoning and calls belong to its last reply."""
-        if isinstance(rest.get("thinking"), bool):
-            rest.setdefault("enable_thinking", rest.pop("thinking"))
-        if learned and is_message(learned[-1], "assistant") and not self._is_named:
-            own = present(learned[-1], "a message")
-            for names in REASONING, CALLS:
-                if all(is_blank(own.get(name)) for name in names):
-                    learned[-1] = {**learned[-1], **{n: rest.pop(n) for n in names if n in rest}}
+    def _additions_to_reply(self, learned: list[Any], rest: Row) -> Row:
+        """A row's reasoning and calls belong to its last reply, unless that has its own."""
+        for name in REASONING:
+            if (switch := normal_name(rest.get(name))) in SWITCHES:
+                rest.setdefault("enable_thinking", SWITCHES[switch])
+                del rest[name]
+        if self._is_named or not learned or not is_message(learned[-1], "assistant"):
+            return {}
+        own = present(learned[-1], "a message")
+        names: list[str] = []
+        if all(is_blank(own.get(name)) for name in CALLS):
+            names += [name for name in CALLS if name in rest]
+        if all(is_blank(own.get(name)) for name in REASONING) and END_OF_THOUGHT not in str(own):
+            names += [name for name in REASONING if isinstance(rest.get(name), str)]
+        return {name: rest.pop(name) for name in names}
+
+    def _settings(self, rest: Row) -> Row:
+        """Tools, kwargs and mask flags. A column that only shares a flag's name is not read."""
+        names = READ_FROM_ROW & rest.keys()
+        for name in names & FLAGS.keys():
+            if as_flag(rest[name]) is None and not is_listed(rest[name]):
+                names.remove(name)
+                if name in WEIGHTS and NUMBER.fullmatch(str(rest[name])):
+                    self._doubt(f"`{name}` is a number, but a reply is learned (1) or not (0).")
+        if self._is_named:
+            names -= {"documents", *MEDIA, *UNCLEAR_FLAGS}
+        return {name: rest.pop(name) for name in names}
 
     def _is_good_example(self, rest: Row) -> bool:
         is_good = True
         for name in VERDICTS:
             verdict = rest.pop(name, None)
-            if normal_name(verdict) == "false":
+            if normal_name(verdict) in ("false", "undesirable"):
                 self.remarks.warn(f"`{name}` is false, so the row is not learned.")
                 is_good = False
             elif as_flag(verdict) is False:
@@ -212,19 +266,13 @@ class RowShapes:
         return dataclasses.replace(read, messages=messages, replies=replies)
 
     def _name_unread(self, rest: Row, texts: list[str]) -> None:
+        # The prompt's first paragraph and the reply: a `text` that holds them repeats the row.
+        ends = [text.partition("\n\n")[0] for text in texts[-2:]]
         for name, value in rest.items():
             is_passed_over = self._is_named and any(name in names for names in NAMES.values())
-            repeats_row = name == "text" and all(_is_copy(text, [str(value)]) for text in texts)
+            repeats_row = name == "text" and all(_is_copy(text, [str(value)]) for text in ends)
             if not (is_passed_over or repeats_row or _is_copy(value, texts)):
                 self.remarks.warn(f"`{name}` is not read.")
-
-
-def _turns(value: Any, name: str, role: str) -> list[Any]:
-    """A prompt or a completion: text, or else messages."""
-    turns = [value] if isinstance(value, Mapping) else value
-    if isinstance(turns, list | tuple) and all(map(_has_role, turns)):
-        return list(turns)
-    return [{"role": role, "content": as_text(value, f"`{name}`")}]
 
 
 def _has_role(item: Any) -> bool:

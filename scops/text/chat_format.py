@@ -13,6 +13,7 @@ from scops.text.conversation import REASONING, ROLE_NAMES, Conversation, Message
 from scops.text.remarks import Remarks
 from scops.text.template import render
 from scops.text.tools import ObjectResult, Tool, wrapped
+from scops.text.values import is_blank
 
 START_OF_THOUGHT = "<think>"
 END_OF_THOUGHT = "</think>"
@@ -270,7 +271,7 @@ def _other_fields(message: Message) -> list[str]:
     known = {"role", "content", "tool_calls", *BOOKKEEPING}
     # A result's name repeats its call's. Templates drop earlier reasoning by design.
     known.add({"tool": "name", "assistant": "reasoning_content"}.get(message["role"], "role"))
-    return [name for name, value in message.items() if name not in known and value]
+    return [name for name, value in message.items() if name not in known and not is_blank(value)]
 
 
 def _outline(messages: list[Message], mark: Callable[..., str]) -> Iterator[Message]:

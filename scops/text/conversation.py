@@ -1,5 +1,6 @@
 """The one reader of conversations, whether they come from a file, from Python or in a request."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from scops.text.values import (
     as_object,
     as_text,
     is_blank,
+    is_listed,
     normal_name,
     present,
     shown,
@@ -23,8 +25,18 @@ Message = dict[str, Any]
 CALL_ROLES = ("function_call", "tool_call", "tool_calls")  # The message's text is the call.
 ROLE_NAMES = {
     "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", *CALL_ROLES),
+    "user": ("user", "human", "prompter"),
+    "assistant": (
+        "assistant",
+        "gpt",
+        "chatgpt",
+        "bot",
+        "chatbot",
+        "bing",
+        "model",
+        "ai",
+        *CALL_ROLES,
+    ),
     "tool": (
         "tool",
         "function",
@@ -33,18 +45,28 @@ ROLE_NAMES = {
         "tool_response",
         "tool_result",
         "function_response",
+        "function_call_output",
     ),
 }
 ROLES = {name: role for role, names in ROLE_NAMES.items() for name in names}
 REASONING = ("reasoning_content", "reasoning", "thinking")
-CALLS = ("tool_calls", "function_call")
-TOOLS = ("tools", "functions")
+CALLS = ("tool_calls", "function_call", "function_calls", "toolcalls")
+TOOLS = ("tools", "functions", "available_tools")
 TEMPLATE_KWARGS = ("documents", "enable_thinking", "reasoning_effort")  # read from the row too
 # The flags that choose what is learned, each with the value that says "learn it".
-FLAGS = dict.fromkeys(("weight", "loss_weight", "loss_mask", "step_loss_mask", "loss"), True)
-FLAGS |= {"train": True, "training": True, "masked": False}
-UNCLEAR_FLAGS = ("mask", "train_detail", "loss_scale")
+WEIGHTS = ("weight", "loss_weight", "loss_scale")
+FLAGS = {
+    **dict.fromkeys((*WEIGHTS, "loss_mask", "step_loss_mask", "loss", "learn"), True),
+    **dict.fromkeys(("train", "training", "trainable", "train_on_turn"), True),
+    "masked": False,
+}
+UNCLEAR_FLAGS = ("mask", "train_detail", "train_details")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+CONTENT = ("content", "value", "text")
+PART_KINDS = {"reasoning": "thinking", "tool_call": "tool_use"}  # by Anthropic's names
+# LLaMA-Factory lets the text of a call keep a thought and Qwen's tags.
+THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 READ_FROM_MESSAGE = {"role", "content", *REASONING, *CALLS, *FLAGS}
 READ_FROM_ROW = {"chat_template_kwargs", *TOOLS, *TEMPLATE_KWARGS, *FLAGS, *UNCLEAR_FLAGS, *MEDIA}
 
@@ -57,6 +79,8 @@ class Conversation:
     tools: list[Tool] | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     replies: list[int] = field(default_factory=list)  # the messages to learn
+    # A table's column, unlike a message's own field, may be a mere note on the reply.
+    has_reasoning_column: bool = False
 
 
 def read_conversation(
@@ -87,12 +111,15 @@ def is_message(value: Any, role: str | None = None) -> bool:
 
 def _read_row(row: dict[str, Any], remarks: Remarks) -> Conversation:
     items = as_list(row.get("messages"), "`messages` must be a list of messages")
+    items = [_with_role(item, f"message {number}") for number, item in enumerate(items, 1)]
+    if normal_name(row.get("mask")) == "user":  # NeMo's way to say that replies are learned
+        del row["mask"]
     _refuse_unreadable(row, "the row", remarks)
     messages: list[Message] = []
     learned: list[bool] = []
     row_flags = _flags_by_message(row, items, remarks)
     for number, (item, flags) in enumerate(zip(items, row_flags, strict=True), 1):
-        flags += present(item, f"message {number}").items()
+        flags += present(item, "a message").items()
         for message in _messages(item, f"message {number}", remarks):
             is_learned = _is_learned(flags, message["role"], remarks)
             # ShareGPT gives a reply's text and each of its calls a message of their own.
@@ -110,6 +137,8 @@ def _read_row(row: dict[str, Any], remarks: Remarks) -> Conversation:
         kwargs |= {name: value for name, value in given.items() if value is not None}
     spellings = [*map(row.get, TOOLS), kwargs.pop("tools", None)]
     tools = [tool for spelled in spellings for tool in read_tools(spelled) or ()]
+    if tools and messages and "</tools>" in messages[0]["content"]:
+        remarks.warn("the first message lists tools too, so the model sees them twice.")
     return Conversation(messages, tools or None, kwargs, _replies(messages, learned))
 
 
@@ -141,6 +170,20 @@ def _role_name(item: Any) -> str:
     return normal_name(fields.get("role", fields.get("from"))).replace("-", "_")
 
 
+def _with_role(item: Any, what: str) -> Any:
+    """LangChain's messages, and the items of OpenAI's Responses, have a `type` in its place."""
+    fields = present(item, what)
+    if fields.keys() & {"role", "from"}:
+        return item
+    match kind := fields.pop("type", None):
+        case "function_call":
+            return {"role": kind, "content": fields}
+        case "function_call_output":
+            result = {"content": fields.get("output"), "tool_call_id": fields.get("call_id")}
+            return {"role": kind, **result}
+    return {"role": kind, **fields}
+
+
 def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
     """One message, after any results that it holds as parts."""
     fields = present(item, what)
@@ -150,24 +193,31 @@ def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
     _refuse_unreadable(fields, what, remarks)
     role_name = _role_name(item)
     role = ROLES.get(role_name, written_role)  # The template may know a role of its own.
-    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
+    content = next((fields.pop(key) for key in CONTENT if key in fields), None)
     content = content or fields.pop("refusal", content)
     calls = [call for key in CALLS for call in read_calls(fields.get(key), f"`{key}` of {what}")]
     thoughts = [as_text(fields[key], f"`{key}` of {what}") for key in REASONING if fields.get(key)]
 
     if role_name in CALL_ROLES:
+        if isinstance(content, str) and (thought := THOUGHT.match(content)):
+            thoughts.append(thought[1].strip())
+            content = content[thought.end() :]
+        if isinstance(content, str) and not TAGGED_CALL.sub("", content).strip():
+            content = TAGGED_CALL.findall(content)
         calls += read_calls(content, f"the calls of {what}")
         content = "" if calls else None
     elif role != "tool" and isinstance(content, list | tuple):
-        content, parts = _sorted_parts(content)
+        content, parts = _sorted_parts(content, what, remarks)
         calls += read_calls(parts["tool_use"], f"the calls of {what}")
-        thoughts += filter(None, ["".join(_thought(part, what) for part in parts["thinking"])])
+        thoughts.append("".join(_thought(part, what) for part in parts["thinking"]))
         for part in parts["tool_result"]:
             result = {"role": "tool", "content": read_result(part.get("content", ""), what)}
             yield result | {"tool_call_id": part.get("tool_use_id", "")}
         if parts["tool_result"] and not content:
             return
-    if content is None and not calls and not thoughts:
+    thoughts = [thought for thought in thoughts if thought.strip()]
+    returned_none = role == "tool" and "content" in item
+    if content is None and not calls and not thoughts and not returned_none:
         raise UserError(f"{what} has no content.")
     if len(set(thoughts)) > 1:
         remarks.refuse(f"{what} has two different texts as its reasoning. Keep one.")
@@ -183,18 +233,27 @@ def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
     yield message
 
 
-def _sorted_parts(parts: Any) -> tuple[list[Any], dict[str, list[Any]]]:
+def _sorted_parts(
+    parts: Any, what: str, remarks: Remarks
+) -> tuple[list[Any], dict[str, list[Any]]]:
     """Anthropic's messages hold thinking, calls and results as parts, beside those of text."""
     rest: list[Any] = []
     by_type: dict[str, list[Any]] = {"thinking": [], "tool_use": [], "tool_result": []}
     for part in parts:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        by_type.get("thinking" if kind == "reasoning" else str(kind), rest).append(part)
+        fields = present(part, f"each part of {what}")
+        if not _is_learned(list(fields.items()), "assistant", remarks):
+            remarks.refuse(
+                f"a part of {what} is masked, but a reply is learned whole or not at all."
+            )
+        # Gemini marks a thought with a flag.
+        kind = "thinking" if fields.get("thought") is True else str(fields.get("type"))
+        by_type.get(PART_KINDS.get(kind, kind), rest).append(part)
     return rest, by_type
 
 
 def _thought(part: Mapping[str, Any], what: str) -> str:
-    return as_text(part.get(part["type"], part.get("text", "")), f"the thinking of {what}")
+    text = next((part[key] for key in (*REASONING, "text") if part.get(key)), "")
+    return as_text(text, f"the thinking of {what}")
 
 
 def _refuse_unreadable(fields: dict[str, Any], what: str, remarks: Remarks) -> None:
@@ -215,8 +274,9 @@ def _flags_by_message(
         if is_blank(value := row.get(name)):
             continue
         replies = [flags[at] for at, item in enumerate(items) if is_message(item, "assistant")]
-        is_list = isinstance(value, list | tuple) or str(value).startswith("[")
-        values = as_list(value, f"`{name}` must be a list") if is_list else [value] * len(replies)
+        values = [value] * len(replies)
+        if is_listed(value):
+            values = as_list(value, f"`{name}` must be a list")
         if len(values) not in (len(items), len(replies)):
             remarks.refuse(f"`{name}` needs an entry for each message, or for each reply.")
             continue

@@ -83,6 +83,10 @@ class Tokenizer:
         return [*map(dict, mappings), self.pad_id]
 
     @cached_property
+    def stop_tokens(self) -> list[str]:
+        return [token for token in map(self._token, self.stop_ids) if token]
+
+    @cached_property
     def adds_bos(self) -> bool:
         starts_with_bos = self.encode("a")[:1] == [self.bos_id]
         return starts_with_bos and self.encode("a", add_special_tokens=False)[:1] != [self.bos_id]
@@ -169,7 +173,8 @@ class Tokenizer:
 
     def render_prompt(self, conversation: Conversation) -> str:
         """The text that asks for a reply, or that continues a last message from the assistant."""
-        messages, tools = conversation.messages, conversation.tools
+        messages = self.less_spelled_tokens(conversation.messages)
+        tools = conversation.tools
         if not messages:
             raise UserError("the conversation has no message to answer")
         chat = self.chat_format(conversation.template_kwargs, has_tools=bool(tools))
@@ -178,6 +183,21 @@ class Tokenizer:
         chat.check(conversation, len(messages) - is_prefilled, remarks)
         remarks.show()
         return chat.prefill(messages, tools) if is_prefilled else chat.prompt(messages, tools)
+
+    def less_spelled_tokens(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Less a BOS before a prompt and a stop token after a reply, which would come twice."""
+        bos = self._token(self.bos_id) if self.adds_bos else None
+        kept = []
+        for message in messages:
+            content = message["content"]
+            if message["role"] == "assistant":
+                for stop in self.stop_tokens:
+                    if content.rstrip().endswith(stop):
+                        content = content.rpartition(stop)[0]
+            elif bos and content.startswith(bos):
+                content = content.removeprefix(bos)
+            kept.append(message | {"content": content})
+        return kept
 
     def render_chat(
         self,

@@ -8,7 +8,9 @@ from scops.errors import UserError
 from scops.text.values import as_list, as_object, as_text, is_blank, unquoted
 
 Tool = dict[str, Any]
-ARGUMENT_NAMES = ("arguments", "parameters", "args", "input")
+ARGUMENT_NAMES = ("arguments", "parameters", "args", "params", "input")
+ABOUT_A_CALL = {"name", "id", "call_id", "type", "index"}
+SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema")
 
 
 class QuotedArguments(dict[str, Any]):
@@ -36,13 +38,14 @@ def read_tools(value: Any) -> list[Tool] | None:
 def _tool(value: Any) -> Tool:
     tool = as_object(value, "each of `tools` must be an object")
     if "function" not in tool:
-        renamed = {"input_schema": "parameters"}
-        function = {renamed.get(key, key): item for key, item in tool.items() if key != "type"}
-        tool = {"type": "function", "function": function}
-    tool["function"] = as_object(tool["function"], "a tool's `function` must be an object")
-    if not isinstance(tool["function"].get("name"), str):
+        tool = {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
+    written = as_object(tool["function"], "a tool's `function` must be an object")
+    function = {"parameters" if key in SCHEMA_NAMES else key: written[key] for key in written}
+    if not isinstance(function.get("name"), str):
         raise UserError("each of `tools` must have a `name`.")
-    return tool
+    if isinstance(schema := function.get("parameters"), str):
+        function["parameters"] = as_object(schema or {}, "a tool's `parameters` must be an object")
+    return tool | {"function": function}
 
 
 def read_calls(value: Any, what: str) -> list[Tool]:
@@ -51,7 +54,7 @@ def read_calls(value: Any, what: str) -> list[Tool]:
         return []
     value = unquoted(value, f"{what} must be a list")
     listed = [value] if isinstance(value, Mapping) else as_list(value, f"{what} must be a list")
-    calls = [as_object(call, f"each of {what} must be an object") for call in listed]
+    calls = [_less_nulls(call, f"each of {what} must be an object") for call in listed]
     return [
         call | {"function": _function(call["function"], what)}
         if "function" in call
@@ -60,11 +63,18 @@ def read_calls(value: Any, what: str) -> list[Tool]:
     ]
 
 
+def _less_nulls(value: Any, demand: str) -> Tool:
+    """A table gives each call the keys of all the others, as nulls."""
+    return {key: item for key, item in as_object(value, demand).items() if item is not None}
+
+
 def _function(value: Any, what: str) -> Tool:
-    function = as_object(value, f"each function in {what} must be an object")
+    function = _less_nulls(value, f"each function in {what} must be an object")
     if not isinstance(function.get("name"), str):
         raise UserError(f"each of {what} must have a `name`.")
     key = next((key for key in ARGUMENT_NAMES if key in function), "arguments")
+    if key not in function and (others := function.keys() - ABOUT_A_CALL):
+        raise UserError(f"{what} has `{min(others)}`, but no `arguments`.")
     arguments = function.get(key) or {}
     if isinstance(text := arguments, str):
         arguments = QuotedArguments(as_object(text, f"the arguments in {what} must be an object"))

@@ -3,7 +3,10 @@
 import json
 import math
 from collections.abc import Mapping
+from datetime import date, time, timedelta
+from numbers import Number
 from typing import Any
+from uuid import UUID
 
 from scops.errors import UserError
 
@@ -17,7 +20,7 @@ def present(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise UserError(f"{what} must be an object with named fields, not {shown(value)}.")
     return {
-        normal_name(name): item
+        normal_name(name): item.tolist() if hasattr(item, "tolist") else item  # from pandas
         for name, item in value.items()
         if item is not None and not (isinstance(item, float) and math.isnan(item))
     }
@@ -27,6 +30,11 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}", "null")
     return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
+def is_listed(value: Any) -> bool:
+    """Whether it is a list, or a table's cell that starts like one."""
+    return isinstance(value, list | tuple) or str(value).lstrip().startswith("[")
 
 
 def as_text(value: Any, what: str) -> str:
@@ -41,9 +49,9 @@ def as_text(value: Any, what: str) -> str:
             return "".join(part["text"] for part in parts)
         case bytes():
             return value.decode(errors="surrogateescape")
-        case [*_] | {}:
-            raise UserError(f"{what} must be text, not {shown(value)}.")
-    return str(value)  # a number or a date
+        case Number() | date() | time() | timedelta() | UUID():
+            return str(value)
+    raise UserError(f"{what} must be text, not {shown(value)}.")
 
 
 def unquoted(value: Any, demand: str) -> Any:
@@ -55,6 +63,7 @@ def unquoted(value: Any, demand: str) -> Any:
 
 
 def as_list(value: Any, demand: str) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value := unquoted(value, demand), list | tuple):
         raise UserError(f"{demand}, not {shown(value)}.")
     return list(value)

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,7 +16,7 @@ from scops.data.chat import Transcriber
 from scops.data.prompts import read_prompt, read_prompts
 from scops.data.shapes import KNOWN_FIELDS, RowShapes
 from scops.errors import UserError
-from scops.text.conversation import READ_FROM_MESSAGE, read_conversation
+from scops.text.conversation import CALLS, FLAGS, READ_FROM_MESSAGE, read_conversation
 from scops.text.template import CHATML
 from tests.data.chat_examples import conversation, replies
 
@@ -70,6 +71,36 @@ TOOL_ROWS = {
             ("gpt", "At six."),
         ),
     },
+    "llama-factory with tags": {
+        "available_tools": [FUNCTION | {"parameters": json.dumps(FUNCTION["parameters"])}],
+        "conversations": sharegpt(
+            ("human", "When?"),
+            ("function_call", f"<think></think>\n<tool_call>\n{json.dumps(CALL)}\n</tool_call>"),
+            ("observation", RESULT),
+            ("gpt", "At six."),
+        ),
+    },
+    "openai responses": {
+        "tools": [{"type": "function"} | FUNCTION],
+        "messages": [
+            ASKED,
+            {"type": "function_call", "call_id": "a"} | QUOTED,
+            {"type": "function_call_output", "call_id": "a", "output": RESULT},
+            ANSWERED,
+        ],
+    },
+    "langchain with mcp's tools and a table's nulls": {
+        "tools": [{"name": "tide", "inputSchema": FUNCTION["parameters"]}],
+        "messages": [
+            {"type": "human", "content": "When?"},
+            {
+                "type": "ai",
+                "tool_calls": [{"name": "tide", "arguments": None, "args": CALL["arguments"]}],
+            },
+            {"type": "tool", "content": RESULT},
+            {"type": "ai", "text": "At six."},
+        ],
+    },
     "anthropic": {
         "tools": [{"name": "tide", "input_schema": FUNCTION["parameters"]}],
         "messages": exchange(
@@ -100,10 +131,8 @@ def meaningless_fields():
     return set(re.findall(r"`(\w+)`", section))
 
 
-NO = {"masked": True} | dict.fromkeys(
-    ("weight", "loss_weight", "loss_mask", "step_loss_mask", "loss", "train", "training"), 0
-)
-SHARED_VALUES = NO | {"tool_calls": [CALL], "function_call": CALL, "mask": 1, "id": 7}
+NO = {name: not learns for name, learns in FLAGS.items()}
+SHARED_VALUES = NO | {name: [CALL] for name in CALLS} | {"mask": 1, "id": 7}
 ROW_VALUES = SHARED_VALUES | {
     "tools": [FUNCTION],
     "functions": [FUNCTION],
@@ -111,6 +140,7 @@ ROW_VALUES = SHARED_VALUES | {
     "history": [["Hello", "Hi"]],
     "label": False,
     "kto_tag": False,
+    "is_correct": False,
     "enable_thinking": False,
     "chat_template_kwargs": {"style": "terse"},
     **{name: conversation("x", "y")["messages"] for name in ("conversations", "conversation")},
@@ -166,7 +196,8 @@ def test_a_rows_list_of_flags_covers_its_messages_or_its_replies(flags):
         (BASES[0] | {"loss_mask": [1]}, "`loss_mask` needs an entry"),
         ({"messages": [ASKED, ANSWERED | {"weight": 0.5}]}, "`weight` is 0.5"),
         (BASES[1] | {"label": 0}, "`label` is 0"),
-        (BASES[1] | {"reasoning": "Hm."}, "leave out `reasoning_content`"),
+        ({"messages": [ASKED, ANSWERED | {"reasoning": "Hm."}]}, "leave out `reasoning_content`"),
+        (BASES[1] | {"weight": 0.5}, "`weight` is a number"),
         (BASES[1] | {"images": ["a.png"]}, "`images`"),
         ({"prompt": "When?", "text": "At six."}, "`prompt` and `text`"),
         ({"text": "When?", "response": "At six."}, "`response` and `text`"),
@@ -181,6 +212,91 @@ def test_a_doubt_is_refused_by_name_but_lets_an_older_run_go_on(
         open_dataset(config, tokenizer, seed=0)
     train, _ = open_dataset(config, tokenizer, seed=0, lenient=True)
     assert train.corrected and message in caplog.text
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"reasoning": "Hm."},
+        {"reasoning": {"effort": "high"}},
+        {"loss": 1.73},
+        {"weight": "12 kg"},
+        {"history": "A smoker."},
+        {"choices": ["Five", "Six"]},
+        {"text": "When? Not before noon."},
+    ],
+)
+def test_a_column_that_cannot_be_read_is_named_and_the_row_is_learned(write, load, caplog, column):
+    plain = load(write("a.jsonl", [BASES[1]]))
+    assert load(write("b.jsonl", [BASES[1] | column])).fingerprint == plain.fingerprint
+    assert f"`{next(iter(column))}" in caplog.text
+
+
+def test_naming_the_fields_settles_what_other_columns_mean(write, load, caplog):
+    row = BASES[1] | {"weight": 3, "image": "a.png", "documents": ["Tides."], "mask": "N95"}
+    named = load(write("a.jsonl", [row]), fields={"prompt": "instruction"})
+    assert named.fingerprint == load(write("b.jsonl", [BASES[1]])).fingerprint
+    assert caplog.text.count("is not read") == 4
+
+
+@pytest.mark.parametrize(("switch", "is_on"), [("on", True), ("off", False), (True, True)])
+def test_a_rows_reasoning_may_be_a_switch(switch, is_on):
+    read = RowShapes({}).interpret(BASES[1] | {"reasoning": switch})
+    assert (read.messages, read.template_kwargs) == ([ASKED, ANSWERED], {"enable_thinking": is_on})
+
+
+def test_a_reply_that_thinks_gets_no_second_thought():
+    reply = ANSWERED | {"content": "<think>Hm.</think>At six."}
+    assert RowShapes({}).interpret({"messages": [reply], "reasoning": "Hm."}).messages == [reply]
+    parts = [{"text": "Hm.", "thought": True}, {"text": "At six."}]
+    [read] = read_conversation([ANSWERED | {"content": parts}]).messages
+    assert read == ANSWERED | {"reasoning_content": "Hm."}
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ({"content": [{"text": "No. ", "train": False}, {"text": "Yes."}]}, "a part of message 2"),
+        ({"tool_calls": [{"name": "tide", "kwargs": {"a": 1}}]}, "`kwargs`, but no `arguments`"),
+        ({"content": {"At six."}}, "must be text"),
+    ],
+)
+def test_what_a_reply_would_lose_is_refused(reply, message):
+    with pytest.raises(UserError, match=message):
+        read_conversation([ASKED, ANSWERED | reply])
+
+
+def test_an_exchange_that_spells_bos_and_its_stop_has_one_of_each(write, load, byte_tokenizer):
+    tokenizer = byte_tokenizer(adds_bos=True)
+    plain = load(write("a.jsonl", [BASES[1]]), tokenizer)
+    for stop in "</s>", "<|im_end|>\n":
+        row = {"prompt": "<s>When?", "completion": f"At six.{stop}"}
+        spelled = load(write("b.jsonl", [row]), tokenizer)
+        assert spelled.fingerprint == plain.fingerprint and spelled.corrected
+        assert tokenizer.encode_prompt(read_prompt(row)).count(tokenizer.bos_id) == 1
+
+
+def test_messages_are_found_in_any_container(write, load, tmp_path):
+    cells = [json.dumps([turn]).replace('"', '""') for turn in (ASKED, ANSWERED)]
+    as_maps = pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    table = pyarrow.table({"messages": pyarrow.array([[ASKED, ANSWERED]], as_maps)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    paths = [
+        write("a.jsonl", BASES[1:2]),
+        write("a.csv", 'prompt,completion\n"{}","{}"'.format(*cells)),
+        write("a.txt", json.dumps([[ASKED, ANSWERED]], indent=2)),
+        write("a.json", json.dumps([BASES[1] | {"from": "bot"}])),
+        str(tmp_path / "a.parquet"),
+    ]
+    assert len({load(path).fingerprint for path in paths}) == 1
+    assert read_prompt({"messages": np.array([ASKED])}).messages == [ASKED]
+
+
+def test_a_rows_response_is_never_part_of_its_prompt(tmp_path):
+    for row in BASES[1], BASES[2], {"messages": [ASKED], "answer": "Six"}:
+        assert read_prompt(row).messages == [ASKED]
+    pyarrow.parquet.write_table(pyarrow.table({"question": ["When?"]}), tmp_path / "a.parquet")
+    assert [row.prompt.messages for row in read_prompts(tmp_path / "a.parquet")] == [[ASKED]]
 
 
 def test_plain_data_is_not_marked_as_corrected(write, load):
