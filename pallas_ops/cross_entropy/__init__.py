@@ -113,9 +113,7 @@ def _sweep(
     vocabulary = len(head)
     head = jnp.pad(head.astype(x.dtype), ((0, -vocabulary % setup.vocabulary_unit), (0, 0)))
     scales = jnp.full(len(x), LOSS_SCALE, jnp.float32) * weights
-    # Each chunk adds to the whole of the head's gradient. Without one, smaller chunks cost no time.
-    chunk_bytes = CHUNK_BYTES if d_head else CHUNK_BYTES // 2
-    chunks = -(-len(x) * len(head) * x.dtype.itemsize // chunk_bytes)
+    chunks = _chunks(len(x) * len(head) * x.dtype.itemsize, d_head)
     size = -(-len(x) // (chunks * CHUNK_UNIT)) * CHUNK_UNIT
     losses: list[jax.Array] = []
     x_parts: list[jax.Array] = []
@@ -137,6 +135,15 @@ def _sweep(
             part = contract("rv,rw->vw", d_logits, x[rows])[:vocabulary]
             head_sum = part if head_sum is None else head_sum + part
     return Sweep(jnp.concatenate(losses), jnp.concatenate(x_parts) if dx else None, head_sum)
+
+
+def _chunks(logit_bytes: int, d_head: bool) -> int:
+    """Each chunk adds to the whole of the head's gradient. Without one, more of them cost little.
+
+    A small batch is cut finer still, since it is usually small for want of memory.
+    """
+    parts = 1 if d_head else 2 if logit_bytes > CHUNK_BYTES else 4
+    return -(-logit_bytes * parts // CHUNK_BYTES)
 
 
 def _unscaled(gradient: jax.Array | None, factor: jax.Array, dtype: Any) -> jax.Array | None:
