@@ -127,6 +127,13 @@ def llama_cpp():
 
 
 @pytest.fixture(scope="session")
+def llama_cpp_source():
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        missing("needs LLAMA_CPP_SOURCE, a copy of llama.cpp's source with its vocabularies")
+    return Path(source)
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     """A local folder with SmolLM2-135M-Instruct."""
     from huggingface_hub import snapshot_download

@@ -3,7 +3,6 @@
 import io
 import itertools
 import json
-import os
 import random
 import re
 import subprocess
@@ -195,10 +194,8 @@ def test_each_pre_tokenizer_cuts_where_llama_cpp_does(pairs_gguf, llama_tokenize
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "deepseek-coder", "llama-spm"])
-def test_a_published_vocabulary_gives_llama_cpps_ids(llama_tokenize, name):
-    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("needs LLAMA_CPP_SOURCE, a copy of llama.cpp's source with its vocabularies")
-    path = Path(source, "models", f"ggml-vocab-{name}.gguf")
+def test_a_published_vocabulary_gives_llama_cpps_ids(llama_cpp_source, llama_tokenize, name):
+    path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     tokenizer = load_tokenizer(path)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
