@@ -3,18 +3,33 @@
 import contextlib
 import json
 import math
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-# tensorboardX's `SummaryWriter` writes on a thread of its own, where a full disk goes unreported,
-# and names a file by the second, which a quick restart overwrites. This is the layer beneath it.
-from tensorboardX import RecordWriter
-from tensorboardX.proto.event_pb2 import Event
-
 from scops.store.record import METRICS
 from scops.training import cluster
+
+
+@contextlib.contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Inside, a package that is not loaded yet seems not to be installed."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]
+
+
+# tensorboardX's `SummaryWriter` writes on a thread of its own, where a full disk goes unreported,
+# and names a file by the second, which a quick restart overwrites. This is the layer beneath it.
+with _hidden("torch"):  # It would import torch, for a type hint, and delay every run by seconds.
+    from tensorboardX import RecordWriter
+    from tensorboardX.proto.event_pb2 import Event
 
 EVENTS = "events.out.tfevents."
 

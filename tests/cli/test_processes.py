@@ -140,3 +140,8 @@ def test_a_trained_run_generates_and_a_second_process_compiles_nothing(tmp_path)
     ids, programs = infer()
     assert ids and programs
     assert infer() == (ids, programs)
+
+
+def test_training_does_not_wait_for_torch_to_import():
+    code = "import sys, scops.training; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
