@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         if "gpu" in item.fixturenames or backend in ("gpu", "cudnn", "triton"):
             item.add_marker("gpu")
+        if backend == "interpreted" or "llama_cpp" in item.fixturenames:
+            item.add_marker("slow")
 
 
 def missing(reason):

@@ -54,6 +54,7 @@ def test_smoke(names, tmp_path):
     assert all(row["value"] > 0 and name in done.stdout for name, row in rows.items())
 
 
+@pytest.mark.slow
 def test_a_failure_loses_no_other_row(tmp_path, monkeypatch):
     monkeypatch.setenv("SCOPS_BENCHMARKS_SMOKE", "1")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

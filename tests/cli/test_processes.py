@@ -54,6 +54,7 @@ def test_a_closed_standard_input_is_a_missing_prompt(tmp_path):
     assert "there is no prompt" in done.stderr
 
 
+@pytest.mark.slow
 def test_no_notice_lands_inside_a_reply(llama, tmp_path):
     command = (
         ROOT / "infer.py",
@@ -86,6 +87,7 @@ def plot(tmp_path):
     return lambda stdout: python("-m", "scops.cli", "plot", ".", folder=tmp_path, stdout=stdout)
 
 
+@pytest.mark.slow
 def test_a_result_that_nobody_reads_ends_the_command_quietly(plot):
     reader, writer = os.pipe()
     os.close(reader)
@@ -96,6 +98,7 @@ def test_a_result_that_nobody_reads_ends_the_command_quietly(plot):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.slow
 def test_a_result_that_does_not_fit_on_the_disk_is_an_error(plot):
     with Path("/dev/full").open("w") as full:
         done = plot(full)
@@ -103,6 +106,7 @@ def test_a_result_that_does_not_fit_on_the_disk_is_an_error(plot):
     assert done.stderr.endswith("error: standard output: No space left on device\n")
 
 
+@pytest.mark.slow
 def test_a_run_saves_when_its_log_is_stopped_with_it(tmp_path):
     """As in `scops train ... 2>&1 | tee log`, where Ctrl-C reaches both."""
     (tmp_path / "text.txt").write_text("The owl hoots at night. " * 500)

@@ -85,6 +85,7 @@ def test_distance_is_kl_from_the_reference():
     )
 
 
+@pytest.mark.slow
 def test_the_report_shows_when_rounding_drowns_an_adapter(
     scops, tiny, adapted, tiny_model, tmp_path
 ):

@@ -77,6 +77,7 @@ def test_a_training_step_lowers_to_our_kernels():
         assert kernel in text
 
 
+@pytest.mark.slow
 def test_recomputing_changes_no_gradient():
     model = Transformer(ModelConfig(64, 32, 2, 2, 1, 16, 64))
     variables, tokens = (

@@ -84,6 +84,7 @@ SUITES = {"linear": (CASES, (1, 3000)), "tables and few bits": (MORE_CASES, (1,)
 @pytest.mark.parametrize(
     "suite", ["linear", pytest.param("tables and few bits", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_the_interpreted_kernel_agrees_with_gguf(suite):
     """In a process of its own, because Triton reads TRITON_INTERPRET once, as it is imported."""
     pytest.importorskip("triton")

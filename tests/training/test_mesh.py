@@ -141,6 +141,7 @@ def test_one_device_gets_a_program_with_no_sharding_in_it(small):
     )
 
 
+@pytest.mark.slow
 def test_a_mesh_of_one_device_updates_in_place_as_the_plain_step_does(small, monkeypatch):
     def first_step():
         job = jobs.prepare(small("unused", "mesh.data=1", "train.dtype=float32"))
