@@ -123,7 +123,7 @@ def _sources(
                 "Use JSON rows.",
                 file,
             )
-        return {row.place: row.prompt for row in read_prompts(file)}
+        return read_prompts(file)
     if sys.stdin and sys.stdin.isatty():  # It is None when closed.
         return {}
     if piped := sys.stdin and decode(sys.stdin.buffer.read(), "standard input"):

@@ -41,7 +41,6 @@ class Transcriber:
         self._tokenizer = tokenizer
         self._limit = limit + SPARE_TOKENS
         self._remarks = remarks
-        self._stops = tokenizer.stop_tokens
         self._ends_of_turn: dict[str, str] = {}
         self.shared_kwargs: dict[str, Any] | None = None  # those of every reply so far
 
@@ -152,10 +151,10 @@ class Transcriber:
         if closing in self._ends_of_turn:
             return self._ends_of_turn[closing]
         never_stops = "so a model tuned with it could never stop."
-        if not self._stops:
+        if not self._tokenizer.stop_tokens:
             raise UserError(f"The tokenizer has no end-of-text token, {never_stops}")
         if not (end := self._through_stop_token(closing)):
-            end = self._stops[0]
+            end = self._tokenizer.stop_tokens[0]
             self._remarks.warn(
                 f"the chat template ends a reply with no stop token: replies end with {end}."
             )
@@ -166,7 +165,9 @@ class Transcriber:
         return end
 
     def _through_stop_token(self, text: str) -> str:
-        ends = (text.index(stop) + len(stop) for stop in self._stops if stop in text)
+        ends = (
+            text.index(stop) + len(stop) for stop in self._tokenizer.stop_tokens if stop in text
+        )
         return text[: min(ends, default=0)]
 
     def _clipped(self, message: Message) -> Message:

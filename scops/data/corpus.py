@@ -19,7 +19,6 @@ from scops.data.chat import Transcriber
 from scops.data.files import DataFile
 from scops.data.reader import BREAKS, Item, Piece, read
 from scops.data.shapes import RowShapes
-from scops.errors import UserError
 from scops.text import Tokenizer
 from scops.text.conversation import Conversation, read_conversation
 from scops.text.encoding import name_unless_unicode
@@ -75,13 +74,28 @@ def prepare(
 ) -> Corpus:
     """Warnings about the data are shown whether or not its tokens are cached."""
     paths = [str(file.path) for file in files]
-    shapes = RowShapes(reading.fields, Remarks(reading.lenient))
+    remarks = Remarks(reading.lenient)
+    shapes = RowShapes(reading.fields, remarks)
     for file in files:
         name_unless_unicode(file.encoding, file.path)
 
     def build(folder: Path) -> None:
-        summary = _write(folder, chain([first], items), reading, tokenizer, shapes.remarks)
-        (folder / "corpus.json").write_text(json.dumps(summary | {"paths": paths}, default=str))
+        chat = _ChatRenderer(tokenizer, reading, remarks)
+        rows = chain([first], items)
+        if isinstance(first.value, Conversation):
+            groups = _in_parallel(partial(_encode_chat, tokenizer), chat.rendered(rows))
+        else:
+            groups = _in_parallel(_TextEncoder(tokenizer, remarks), (row.value for row in rows))
+        digest = _write_arrays(folder, groups, tokenizer)
+        summary = {
+            "digest": digest,
+            "conversations": chat.conversations,
+            "template_kwargs": chat.transcriber.shared_kwargs or {},
+            "warnings": remarks.warnings,
+            "corrected": remarks.corrected,
+            "paths": paths,
+        }
+        (folder / "corpus.json").write_text(json.dumps(summary, default=str))
 
     # Closing it ends the progress bar, after an error too.
     with closing(read(files, shapes, "Tokenizing", verbatim=reading.verbatim)) as items:
@@ -120,27 +134,6 @@ def _dtypes(tokenizer: Tokenizer) -> dict[str, np.dtype]:
 def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     # As a plain array: slicing an np.memmap costs several times more.
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
-
-
-def _write(
-    folder: Path, items: Iterator[Item], reading: Reading, tokenizer: Tokenizer, remarks: Remarks
-) -> dict[str, Any]:
-    """Writes the arrays, and gives the rest of a corpus."""
-    first = next(items)
-    items = chain([first], items)
-    chat = _ChatRenderer(tokenizer, reading, remarks)
-    if isinstance(first.value, Conversation):
-        groups = _in_parallel(partial(_encode_chat, tokenizer), chat.rendered(items))
-    else:
-        groups = _in_parallel(_TextEncoder(tokenizer, remarks), (item.value for item in items))
-    digest = _write_arrays(folder, groups, tokenizer)
-    return {
-        "digest": digest,
-        "conversations": chat.conversations,
-        "template_kwargs": chat.transcriber.shared_kwargs or {},
-        "warnings": remarks.warnings,
-        "corrected": remarks.corrected,
-    }
 
 
 def _write_arrays(folder: Path, groups: Iterator[Arrays], tokenizer: Tokenizer) -> str:
@@ -230,10 +223,8 @@ class _ChatRenderer:
     def rendered(self, items: Iterable[Item]) -> Iterator[Rendered]:
         for place, value in items:
             conversation = read_conversation(value, **self._defaults)
-            try:
+            with self._remarks.at(place):
                 transcripts = self.transcriber(conversation)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
             if not transcripts:
                 self._remarks.warn("the row has no reply to learn, and is dropped.")
             self._remarks.corrected |= not _is_plain(conversation)

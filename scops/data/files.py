@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from scops.errors import UserError
-from scops.text.encoding import detect_encoding
+from scops.text.encoding import HEAD_BYTES, detect_encoding
 
-HEAD_BYTES = 1 << 20  # what is looked at to tell a file's encoding and kind
 LARGEST_PIPE = 1 << 30
 GZIP = b"\x1f\x8b"
 PARQUET = b"PAR1"

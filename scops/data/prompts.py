@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from scops.data.files import DataFile
 from scops.data.rows import json_rows, parquet_rows
@@ -20,12 +20,6 @@ OF_A_CHAT = {*NAMES["prompt"], *NAMES["system"], *CONTEXT, *TOOLS, *TEMPLATE_KWA
 OF_A_CHAT |= {"chat_template_kwargs", "history", "thinking"}
 
 
-class PromptRow(NamedTuple):
-    place: str
-    row: Any  # as it was written
-    prompt: str | Conversation  # a text to continue, or a conversation to answer
-
-
 class _Unanswered(RowShapes):
     """Finds the rows of a file, whether or not they have a response."""
 
@@ -33,19 +27,19 @@ class _Unanswered(RowShapes):
         return super().match(columns) or super().match([*columns, "response"])
 
 
-def read_prompts(path: Path, encoding: str | None = None) -> list[PromptRow]:
-    """A row of training data serves too: it is asked for its last reply."""
-    file = DataFile(path, encoding).held_if_pipe()
+def read_prompts(path: Path) -> dict[str, str | Conversation]:
+    """Texts to continue and conversations to answer, each under its place in the file.
+
+    A row of training data serves too: it is asked for its last reply.
+    """
+    file = DataFile(path).held_if_pipe()
     name_unless_unicode(file.encoding, path)
     shapes = RowShapes({})
-    prompts = []
+    prompts = {}
     for count, (line, row) in enumerate(_rows(file, _Unanswered({}, shapes.remarks)), 1):
-        shapes.remarks.place = f"{path}:{line}"
-        try:
+        with shapes.remarks.at(f"{path}:{line}"):
             prompt = _interpret(row, shapes, is_continued=_asks_to_continue(row))
-        except UserError as error:
-            raise UserError(f"{path}:{line}: {error}") from None
-        prompts.append(PromptRow(f"{path}:{line} (prompt {count})", row, prompt))
+        prompts[f"{path}:{line} (prompt {count})"] = prompt
     if not prompts:
         raise UserError(f"{path} holds no prompts")
     shapes.remarks.show()

@@ -90,15 +90,11 @@ def _items(file: DataFile, shapes: RowShapes, verbatim: bool) -> Iterator[Item]:
         yield from _plain_text(file, verbatim)
         return
     for line, row in reader(file, shapes):
-        place = shapes.remarks.place = f"{file.path}:{line}"
-        try:
+        place = f"{file.path}:{line}"
+        with shapes.remarks.at(place):
             value = shapes.interpret(row)
             if not _is_unicode(value if isinstance(value, str) else vars(value)):
                 raise UserError(NOT_UNICODE)
-        except RecursionError:
-            raise UserError(f"{place}: the row is nested too deeply.") from None
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
         if isinstance(value, Conversation):
             yield Item(place, value)
         elif value.strip():
@@ -136,7 +132,7 @@ def _starts_with_a_json_row(preview: str, shapes: RowShapes) -> bool:
         row = DECODER.raw_decode(preview, opening.end())[0]
     except (ValueError, RecursionError):
         return False
-    return is_message(row) or shapes.match([name.lower() for name in row]) is not None
+    return is_message(row) or shapes.match(row) is not None
 
 
 def _plain_text(file: DataFile, verbatim: bool) -> Iterator[Item]:

@@ -67,7 +67,7 @@ def _conversation_or_rows(values: Rows, is_array: bool, shapes: RowShapes) -> Ro
 
 def _unwrapped(value: Any, shapes: RowShapes) -> list[Any]:
     """The rows of `{"data": [...]}`; anything else is a row itself."""
-    if not isinstance(value, dict) or shapes.match([normal_name(name) for name in value]):
+    if not isinstance(value, dict) or shapes.match(value):
         return [value]
     lists = {
         key: item
@@ -77,7 +77,7 @@ def _unwrapped(value: Any, shapes: RowShapes) -> list[Any]:
     if len(lists) != 1:
         return [value]
     [(key, rows)] = lists.items()
-    if not shapes.match([normal_name(name) for name in rows[0] if name != "content"]):
+    if not shapes.match(rows[0].keys() - {"content"}):
         return [value]
     if key == "segments" and "label" in rows[0] and not shapes.remarks.lenient:
         return [value]  # Axolotl's pieces of one text, some of them masked, are no rows.

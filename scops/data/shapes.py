@@ -75,6 +75,7 @@ class RowShapes:
 
     def match(self, columns: Collection[str]) -> dict[str, str] | None:
         """The column for each part of the first shape that fits."""
+        columns = set(map(normal_name, columns))
         found = {
             part: name
             for part, names in self._names.items()

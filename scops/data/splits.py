@@ -7,7 +7,7 @@ is trained on.
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +26,8 @@ log = logging.getLogger(__name__)
 FEWEST_ROWS_TO_SPLIT = 10  # of text; a smaller corpus cannot spare a whole row
 
 
-class Split(NamedTuple):
-    """For conversations a flag each, and for text the spans of tokens: [spans, 2]."""
-
-    train: np.ndarray
-    valid: np.ndarray | None = None
+# For conversations a flag each, and for text the spans of tokens: [spans, 2].
+Part = np.ndarray
 
 
 def open_dataset(
@@ -49,7 +46,7 @@ def open_dataset(
     root = cache_root(config.cache)
     reading = Reading(config.seq_len, config.fields, lenient=lenient)
 
-    def dataset(corpus: Corpus, part: np.ndarray) -> Dataset:
+    def dataset(corpus: Corpus, part: Part) -> Dataset:
         kind = ChatDataset if corpus.conversations else TextDataset
         return kind(corpus, part, tokenizer, config.seq_len, seed)
 
@@ -60,7 +57,8 @@ def open_dataset(
     valid: Dataset | None = None
     if valid_files:
         held_out = prepare(valid_files, reading, tokenizer, root)
-        is_kept = ~np.isin(_identities(corpus), _identities(held_out)[_has_tokens(held_out)])
+        scored = held_out.examples["row"] if held_out.conversations else slice(None)
+        is_kept = ~np.isin(_identities(corpus), _identities(held_out)[scored])
         if is_kept.any():
             valid = _checked(dataset(held_out, _whole(held_out)), "data.valid")
         else:
@@ -69,8 +67,9 @@ def open_dataset(
         part = _less_copies(corpus, is_kept) if has_copies else _whole(corpus)
     else:
         divide = _split_conversations if corpus.conversations else _split_text
-        part, valid_part = divide(corpus, config)
-        has_copies = config.valid_fraction > 0 and _has_copies(corpus)
+        originals, place = _originals(corpus)
+        part, valid_part = divide(corpus, originals, place, config)
+        has_copies = config.valid_fraction > 0 and len(originals) < len(place)
         if valid_part is not None and (sample := dataset(corpus, valid_part)).rows:
             valid = _checked(sample, "the validation split")
         elif config.valid_fraction:
@@ -105,7 +104,7 @@ def open_evaluation(
     return _checked(TextDataset(corpus, span, tokenizer, seq_len, 0), str(source))
 
 
-def _whole(corpus: Corpus) -> np.ndarray:
+def _whole(corpus: Corpus) -> Part:
     if corpus.conversations:
         return np.ones(corpus.conversations, bool)
     return np.array([[0, len(corpus.tokens)]])
@@ -134,11 +133,6 @@ def _originals(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     return originals, np.searchsorted(originals, firsts[groups])
 
 
-def _has_copies(corpus: Corpus) -> bool:
-    originals, place = _originals(corpus)
-    return len(originals) < len(place)
-
-
 def _less_validation(files: list[DataFile], valid_files: list[DataFile]) -> list[DataFile]:
     held_out = {file.path.resolve() for file in valid_files}
     if not (kept := [file for file in files if file.path.resolve() not in held_out]):
@@ -153,33 +147,31 @@ def _less_copies(corpus: Corpus, is_kept: np.ndarray) -> np.ndarray:
     return is_kept if corpus.conversations else _joined(_documents(corpus)[is_kept])
 
 
-def _has_tokens(corpus: Corpus) -> np.ndarray | slice:
-    return corpus.examples["row"] if corpus.conversations else slice(None)
-
-
-def _split_conversations(corpus: Corpus, config: DataConfig) -> Split:
-    originals, place = _originals(corpus)
+def _split_conversations(
+    corpus: Corpus, originals: np.ndarray, place: np.ndarray, config: DataConfig
+) -> tuple[Part, Part | None]:
     count = len(originals)
     is_held_out = np.random.RandomState(0).permutation(count) < int(count * config.valid_fraction)
     valid = np.zeros(corpus.conversations, bool)
     valid[originals[is_held_out]] = True
-    return Split(~is_held_out[place], valid)
+    return ~is_held_out[place], valid
 
 
-def _split_text(corpus: Corpus, config: DataConfig) -> Split:
+def _split_text(
+    corpus: Corpus, originals: np.ndarray, place: np.ndarray, config: DataConfig
+) -> tuple[Part, Part | None]:
     """The end of the text is held out, so that at most one document is on both sides."""
-    originals, place = _originals(corpus)
     starts, stops = _documents(corpus).T
     lengths = (stops - starts)[originals]
     rows = (lengths.sum() - 1) // config.seq_len
     if not config.valid_fraction or rows < FEWEST_ROWS_TO_SPLIT:
-        return Split(_whole(corpus))
+        return _whole(corpus), None
     cut = (rows - max(1, int(rows * config.valid_fraction))) * config.seq_len
     before_cut = cut - (np.cumsum(lengths) - lengths)
     # The token at the cut is training's last target, and validation's first input.
     train = [starts, starts + np.clip(before_cut + 1, 0, lengths)[place]]
     valid = [starts[originals] + np.clip(before_cut, 0, lengths), stops[originals]]
-    return Split(_joined(np.stack(train, axis=1)), _joined(np.stack(valid, axis=1)))
+    return _joined(np.stack(train, axis=1)), _joined(np.stack(valid, axis=1))
 
 
 def _joined(spans: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from scops.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-SAMPLE_BYTES = 1 << 20
+HEAD_BYTES = 1 << 20  # what is looked at to tell a file's encoding and kind
 # Ordinary ASCII can pass for the first two. Windows-1252 reads all that Latin-1 does, and more.
 NEVER_DETECTED = ("utf-7", "hz", "iso8859-1")
 SURROGATE = re.compile("[\ud800-\udfff]")  # what a `str` can hold, and Unicode text cannot
@@ -21,7 +21,7 @@ def detect_encoding(data: bytes) -> str:
         data,
         encoding_era=chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME,
         exclude_encodings=NEVER_DETECTED,
-        max_bytes=SAMPLE_BYTES,
+        max_bytes=HEAD_BYTES,
         compat_names=False,
     )["encoding"]
     # A file may go on in UTF-8 after an ASCII start, and chardet takes a coloured log for binary.
@@ -37,9 +37,9 @@ def name_unless_unicode(encoding: str, origin: object) -> None:
         )
 
 
-def decode(data: bytes, origin: object, encoding: str | None = None) -> str:
+def decode(data: bytes, origin: object) -> str:
     """The text, less a byte-order mark. `origin` names it in messages."""
-    encoding = encoding or detect_encoding(data)
+    encoding = detect_encoding(data)
     name_unless_unicode(encoding, origin)
     try:
         return data.decode(encoding).removeprefix("\ufeff")

@@ -1,6 +1,8 @@
 """What the user must be told about how rows were read."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from scops.errors import UserError
@@ -18,6 +20,17 @@ class Remarks:
     place: str = ""  # the `file:line` being read
     warnings: dict[str, tuple[str, int]] = field(default_factory=dict)  # first place and count
     corrected: bool = False  # See `Dataset.corrected`.
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """Names the row in warnings and errors."""
+        self.place = place
+        try:
+            yield
+        except RecursionError:
+            raise UserError(f"{place}: the row is nested too deeply.") from None
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
 
     def warn(self, text: str) -> None:
         if text in self.warnings or len(self.warnings) < MOST_WARNINGS:

@@ -106,10 +106,6 @@ class Tokenizer:
         )
         return CHATML.replace(f"'{CHATML_END}'", "eos_token")
 
-    def template_for(self, tools: object) -> str:
-        """As in transformers, a template named "tool_use" serves conversations that have tools."""
-        return (self.named_templates.get("tool_use") if tools else None) or self.template
-
     def with_template(self, source: str) -> "Tokenizer":
         """With this template in place of all its own."""
         if not source.strip():
@@ -151,7 +147,9 @@ class Tokenizer:
 
         def make(kwargs: str, has_tools: bool, now: datetime | None) -> ChatFormat:
             own = {"documents": None, **self.special_tokens, **variables, **json.loads(kwargs)}
-            return ChatFormat(self.template_for(has_tools), own, has_tools, now)
+            # As in transformers, a template named "tool_use" serves conversations with tools.
+            named = self.named_templates.get("tool_use") if has_tools else None
+            return ChatFormat(named or self.template, own, has_tools, now)
 
         return lru_cache(MOST_FORMATS)(make)
 

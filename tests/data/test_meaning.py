@@ -296,7 +296,7 @@ def test_a_rows_response_is_never_part_of_its_prompt(tmp_path):
     for row in BASES[1], BASES[2], {"messages": [ASKED], "answer": "Six"}:
         assert read_prompt(row).messages == [ASKED]
     pyarrow.parquet.write_table(pyarrow.table({"question": ["When?"]}), tmp_path / "a.parquet")
-    assert [row.prompt.messages for row in read_prompts(tmp_path / "a.parquet")] == [[ASKED]]
+    assert [row.messages for row in read_prompts(tmp_path / "a.parquet").values()] == [[ASKED]]
 
 
 def test_plain_data_is_not_marked_as_corrected(write, load):
@@ -367,17 +367,17 @@ def test_prompts_are_texts_or_conversations_less_their_last_reply(write):
         {"prompt": "When?", "tools": [FUNCTION]},
         {"messages": [ASKED, ANSWERED], "continue_final_message": True},
     ]
-    text, *chats = prompts = read_prompts(Path(write("a.jsonl", rows)))
-    assert text.prompt == "Once" and [prompt.row for prompt in prompts] == rows
-    assert [chat.prompt.messages for chat in chats] == [[ASKED]] * 3 + [[ASKED, ANSWERED]]
-    assert chats[2].prompt.tools
+    text, *chats = read_prompts(Path(write("a.jsonl", rows))).values()
+    assert text == "Once"
+    assert [chat.messages for chat in chats] == [[ASKED]] * 3 + [[ASKED, ANSWERED]]
+    assert chats[2].tools
 
 
 def test_prompts_from_a_pipe_are_all_read():
     source, sink = os.pipe()
     os.write(sink, "Café?\r\n\r\nTwo\r\n".encode("utf-16"))
     os.close(sink)
-    assert [row.prompt for row in read_prompts(Path(f"/dev/fd/{source}"))] == ["Café?", "Two"]
+    assert [*read_prompts(Path(f"/dev/fd/{source}")).values()] == ["Café?", "Two"]
     os.close(source)
 
 

@@ -217,7 +217,7 @@ def test_what_an_export_needs_survives_saving_and_leaves_the_fingerprint(byte_to
     for copy in Tokenizer.load(tmp_path), pickle.loads(pickle.dumps(full)):
         assert dataclasses.replace(copy, backend=full.backend) == full
         assert copy.fingerprint == plain.fingerprint
-    assert full.with_template("other").template_for(tools=[{}]) == "other"
+    assert full.with_template("other").chat_format(has_tools=True).render([], None) == "other"
 
 
 def test_the_template_files_of_a_multimodal_folder(byte_tokenizer, tmp_path):
@@ -226,7 +226,8 @@ def test_the_template_files_of_a_multimodal_folder(byte_tokenizer, tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("tools")
     loaded = Tokenizer.load(tmp_path)
-    assert [loaded.template_for(tools) for tools in (None, [{}])] == ["plain", "tools"]
+    formats = [loaded.chat_format(has_tools=has_tools) for has_tools in (False, True)]
+    assert [chat.render([], None) for chat in formats] == ["plain", "tools"]
 
 
 def test_an_added_token_decodes_as_it_is_spelled(byte_tokenizer, tmp_path):
