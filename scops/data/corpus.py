@@ -247,7 +247,8 @@ def _encode_chat(tokenizer: Tokenizer, group: list[Rendered]) -> Arrays:
     for example, encoding in zip(group, encodings, strict=True):
         own = encoding.ids
         bos = tokenizer.missing_bos(own)
-        starts, ends = np.reshape([(0, 0)] * len(bos) + encoding.offsets, (-1, 2)).T
+        offsets = chain([0, 0] * len(bos), *encoding.offsets)
+        starts, ends = np.fromiter(offsets, np.int64).reshape(-1, 2).T
         is_target = np.zeros(len(starts), bool)
         for start, end in example.targets:
             is_target |= (ends > start) & (starts < end)
