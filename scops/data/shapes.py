@@ -231,6 +231,7 @@ class RowShapes:
             names += [name for name in CALLS if name in rest]
         if all(is_blank(own.get(name)) for name in REASONING) and END_OF_THOUGHT not in str(own):
             names += [name for name in REASONING if isinstance(rest.get(name), str)]
+        self.remarks.corrected |= bool(names)
         return {name: rest.pop(name) for name in names}
 
     def _settings(self, rest: Row) -> Row:

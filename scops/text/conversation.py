@@ -273,6 +273,7 @@ def _flags_by_message(
     for name in FLAGS:
         if is_blank(value := row.get(name)):
             continue
+        remarks.corrected = True
         replies = [flags[at] for at, item in enumerate(items) if is_message(item, "assistant")]
         values = [value] * len(replies)
         if is_listed(value):
