@@ -76,8 +76,12 @@ def exported_tokenizer(own: Tokenizer | None, original: Original | None) -> Toke
     """A run's tokenizer may lack settings that the original's files hold."""
     if own and original and (first := original.tokenizer):
         named = first.named_templates if own.chat_template == first.chat_template else {}
+        roles = {key: id_ for key, id_ in first.gguf_metadata.items() if _is_kept(id_, first, own)}
+        lacks_pad = own.pad_id is None and _is_kept(first.pad_id, first, own)
         own = dataclasses.replace(
             own,
+            pad_id=first.pad_id if lacks_pad else own.pad_id,
+            gguf_metadata={**roles, **own.gguf_metadata},
             named_templates={**named, **own.named_templates},
             generation_defaults={**first.generation_defaults, **own.generation_defaults},
         )
@@ -100,6 +104,13 @@ def warn_of_untouched(original: Original | None) -> None:
             len(untouched),
             original.stored.origin.path,
         )
+
+
+def _is_kept(token: object, first: Tokenizer, own: Tokenizer) -> bool:
+    """Whether this is an id that stands for the same token in both."""
+    if not isinstance(token, int):
+        return False
+    return first.backend.id_to_token(token) == own.backend.id_to_token(token)
 
 
 def _same(first: Any, second: Any) -> bool:

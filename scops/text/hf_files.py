@@ -42,9 +42,11 @@ NOT_CARRIED = {
 NOT_SAMPLING = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config")
 
 
-def read_tokenizer_files(folder: Path) -> dict[str, Any]:
-    """The fields of a `Tokenizer`."""
-    backend = _read_backend(folder / "tokenizer.json")
+def read_tokenizer_files(
+    folder: Path, backend: tokenizers.Tokenizer | None = None
+) -> dict[str, Any]:
+    """The fields of a `Tokenizer`. A `backend` stands in for tokenizer.json, and may be changed."""
+    backend = backend or _read_backend(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
     generation = read_json(folder / "generation_config.json", optional=True)

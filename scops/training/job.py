@@ -138,7 +138,8 @@ def prepare(
     mesh = make_mesh(config)
 
     own_tokenizer = run_tokenizer(out) if resumes else None
-    start = starting_point(_at_base_checkpoint(config, saved), dtype, mesh, own_tokenizer)
+    pinned = _at_base_checkpoint(config, saved)
+    start = starting_point(pinned, dtype, mesh, own_tokenizer, started_in_format)
     source, tokenizer, shape, lora, frozen, inherited = start
     if config.model.chat_template:
         template = read_text(Path(config.model.chat_template).expanduser())

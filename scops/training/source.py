@@ -21,8 +21,9 @@ from scops.data import train_tokenizer
 from scops.errors import UserError
 from scops.formats import LoadedModel, load_model, load_tokenizer
 from scops.formats.adapters.contents import neutral_values
-from scops.formats.vocabulary import resized
-from scops.store.record import RunRecord, is_run
+from scops.formats.inheritance import inheriting
+from scops.formats.vocabulary import host_values, resized
+from scops.store.schema import FORMAT_VERSION
 from scops.text import Tokenizer
 from scops.training.objective import Variables
 from scops.training.placement import placed
@@ -40,13 +41,17 @@ class Start(NamedTuple):
 
 
 def starting_point(
-    config: Config, dtype: DTypeLike, mesh: Mesh | None, own_tokenizer: Tokenizer | None = None
+    config: Config,
+    dtype: DTypeLike,
+    mesh: Mesh | None,
+    own_tokenizer: Tokenizer | None = None,
+    started_in_format: int = FORMAT_VERSION,
 ) -> Start:
     """`own_tokenizer` is the one that a resumed run saved, which spares training it again."""
     if config.model.source is None:
         start = _from_scratch(config, own_tokenizer)
     else:
-        start = _from_source(config, dtype, mesh)
+        start = _from_source(config, dtype, mesh, started_in_format)
     if config.data.seq_len > start.shape.max_length:
         logger.warning(
             "data.seq_len (%d) is past the model's own length (%d).",
@@ -73,7 +78,9 @@ def _from_scratch(config: Config, own: Tokenizer | None) -> Start:
     return Start(None, tokenizer, shape, None, {}, {})
 
 
-def _from_source(config: Config, dtype: DTypeLike, mesh: Mesh | None) -> Start:
+def _from_source(
+    config: Config, dtype: DTypeLike, mesh: Mesh | None, started_in_format: int
+) -> Start:
     assert config.model.source is not None
     source = load_model(
         config.model.source,
@@ -86,6 +93,9 @@ def _from_source(config: Config, dtype: DTypeLike, mesh: Mesh | None) -> Start:
     tokenizer = load_tokenizer(named) if named else source.tokenizer
     if tokenizer is None:
         raise UserError(f"{config.model.source} has no tokenizer; name one with model.tokenizer")
+    is_replaced = named and started_in_format > 1  # Format 1 took it as it was, and no new rows.
+    if is_replaced and source.tokenizer and tokenizer.eos_id is None:  # a bare tokenizer.json
+        tokenizer = inheriting(tokenizer, source.tokenizer)
     shape = replace(source.config, vocab_size=max(source.config.vocab_size, tokenizer.vocab_size))
     if shape != source.config:
         logger.info(
@@ -97,9 +107,8 @@ def _from_source(config: Config, dtype: DTypeLike, mesh: Mesh | None) -> Start:
         return Start(
             source, tokenizer, shape, None, {}, {"params": _trainable(source, shape, mesh)}
         )
-    if named:
-        new_tokens = _new_tokens(config, source, tokenizer)
-        lora = replace(lora, tokens=_union(lora.tokens, new_tokens))
+    if is_replaced:
+        lora = replace(lora, tokens=_union(lora.tokens, _new_tokens(source, tokenizer)))
     frozen = {"params": resized(source.params, shape.vocab_size)}
     inherited = _initial_adapter(source, shape, lora, config.seed)
     return Start(source, tokenizer, shape, lora, frozen, inherited)
@@ -167,12 +176,10 @@ def _low_rank_part(lora: LoraConfig) -> str:
     return f"rank {lora.rank}, alpha {float(lora.alpha)} and targets {targets}"
 
 
-def _new_tokens(config: Config, source: LoadedModel, tokenizer: Tokenizer) -> tuple[int, ...]:
+def _new_tokens(source: LoadedModel, tokenizer: Tokenizer) -> tuple[int, ...]:
     """The ids past the source's rows, and those of spare rows that now stand for other tokens."""
     new = set(range(source.config.vocab_size, tokenizer.vocab_size))
-    out = Path(config.out).expanduser()
-    begun = RunRecord.read(out).lora if is_run(out) else None
-    if source.tokenizer and (begun is None or begun.tokens):  # Format 1 left spare rows frozen.
+    if source.tokenizer:
         changed = (
             tokenizer.backend.get_vocab().items() - source.tokenizer.backend.get_vocab().items()
         )
@@ -189,17 +196,32 @@ def _initial_adapter(
     if not (source.lora or lora.tokens or lora.modules_to_save):
         return {}
     own = flatten_dict(source.lora_params or {})
+    params = _with_own_vocabulary(source)
     adapter = {}
     for index, (path, size) in enumerate(variable_shapes(shape, lora)["lora"].items()):
         if path[-1] == "a" and path not in own:
             key = jax.random.fold_in(jax.random.key(seed), index)
             values = np.array(initializer_of_a(path[-2])(key, size))
         else:
-            values = neutral_values(path, size, lora, source.params)
+            values = neutral_values(path, size, lora, params)
         if path in own:
             values[: len(own[path])] = own[path]
         adapter[path] = values
     return {"lora": jax.device_put(unflatten_dict(adapter))}
+
+
+def _with_own_vocabulary(source: LoadedModel) -> Variables:
+    """The parameters, with what the adapter holds in place of the embedding's and head's rows."""
+    params = dict(source.params)
+    for name in VOCABULARY_TARGETS:
+        own = (source.lora_params or {}).get(name, {})
+        if "weight" in own:
+            params[name] = {"weight": own["weight"]}
+        elif source.lora and "rows" in own:
+            matrix = host_values(params[name]["weight"])
+            matrix[list(source.lora.tokens)] = own["rows"]
+            params[name] = {"weight": matrix}
+    return params
 
 
 def _union[T](first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:

@@ -148,6 +148,32 @@ def test_an_adapters_own_template_is_used(removed, sound_adapter, tiny, tmp_path
     assert tokenizer.stop_ids == tiny("llama").tokenizer.stop_ids
 
 
+def test_the_stored_adapters_template_gives_the_ids_of_transformers(shared, transformers):
+    folder = shared / "cases/adapter_own_template/adapter"
+    chat = [{"role": "user", "content": "When is high water?"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    ours = load_model(shared / "models/llama", adapter=folder).tokenizer
+    assert ours.encode_chat(chat, add_generation_prompt=True) == expected
+
+
+def test_an_adapters_tokenizer_files_each_count_without_the_others(sound_adapter, tiny, tmp_path):
+    base = tiny("llama").tokenizer
+    folder = shutil.copytree(
+        sound_adapter, tmp_path / "a", ignore=shutil.ignore_patterns("[tg]*_config.json")
+    )
+    bare = apply_adapter(tiny("llama"), folder).tokenizer
+    assert (bare.bos_id, bare.eos_id, bare.template) == (base.bos_id, base.eos_id, base.template)
+
+    (folder / "tokenizer.json").unlink()  # as from a tokenizer that saves only tokenizer.model
+    settings = {"eos_token": base.decode([510]), "chat_template": "{{ bos_token + eos_token }}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    own = apply_adapter(tiny("llama"), folder).tokenizer
+    chat = [{"role": "user", "content": "Hi"}]
+    assert own.encode_chat(chat, add_generation_prompt=False) == [base.bos_id, 510]
+    assert base.eos_id != 510 and set(own.stop_ids) == {510, *base.stop_ids}
+
+
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from scops.export import export_model
-from scops.formats import load_model
+from scops.formats import load_model, load_tokenizer
 from scops.formats.gguf.file import read_gguf
 
 TOOL_USE = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -84,6 +84,19 @@ def test_what_has_changed_is_written_anew(published_gguf, tmp_path):
     changed["tokenizer.chat_template"] = [Type.STRING], tokenizer.chat_template
     del changed["tokenizer.chat_template.tool_use"]
     assert described(tmp_path / "out.gguf") == changed
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_another_tokenizer_keeps_the_roles_of_the_tokens_that_it_keeps(
+    is_renamed, published_gguf, tiny_model, tmp_path
+):
+    text = (tiny_model("qwen2") / "tokenizer.json").read_text()
+    renamed = text.replace("<|begin_of_text|>", "<|tide|>")
+    (tmp_path / "tokenizer.json").write_text(renamed if is_renamed else text)
+    model = dataclasses.replace(load_model(published_gguf), tokenizer=load_tokenizer(tmp_path))
+    export_model(model, tmp_path / "out.gguf", quantize="q8_0")
+    role = read_gguf(tmp_path / "out.gguf").metadata.get("tokenizer.ggml.fim_pre_token_id")
+    assert role == (None if is_renamed else 509)
 
 
 def test_a_folder_keeps_its_config_sampling_templates_and_licence(

@@ -1,5 +1,6 @@
 """Runs that go on from an adapter, or that bring new tokens."""
 
+import dataclasses
 import json
 import shutil
 
@@ -13,6 +14,7 @@ from scops.errors import UserError
 from scops.export import export_model
 from scops.formats import load_model
 from scops.training import train
+from scops.training.folder import RunFolder
 from scops.training.job import prepare
 
 TIDE = "<|tide|>"
@@ -82,10 +84,40 @@ def test_a_spare_row_that_gets_a_new_token_trains_too(tides, tiny_model, tmp_pat
     for name in "tokenizer.json", "tokenizer_config.json":
         text = (tiny_model("qwen2") / name).read_text()
         (tmp_path / name).write_text(text.replace("<|begin_of_text|>", TIDE))
+    unsaved = prepare(tides(tmp_path / "run", tiny_model("qwen2")))
+    with RunFolder(tmp_path / "run").claimed():  # A start without the token, which never saved.
+        RunFolder(tmp_path / "run").begin(unsaved, 0)
     job = prepare(tides(tmp_path / "run", tiny_model("qwen2"), f"model.tokenizer={tmp_path}"))
     assert job.record.lora.tokens == (509,) and job.record.model.vocab_size == 512
     row = job.frozen["params"]["embed_tokens"]["weight"][509]
     np.testing.assert_array_equal(job.inherited["lora"]["embed_tokens"]["rows"][0], row)
+
+
+def test_a_bare_tokenizer_json_keeps_the_sources_template_and_ends(tides, tiny_model, tmp_path):
+    shutil.copy(tiny_model("llama") / "tokenizer.json", tmp_path)
+    settings = tmp_path / "run", tiny_model("llama")
+    named = prepare(tides(*settings, f"model.tokenizer={tmp_path}"))
+    assert named.tokenizer.fingerprint == prepare(tides(*settings)).tokenizer.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("family", "own"),
+    [
+        ("llama", {"tokens": (3, 7)}),
+        ("qwen2", {"tokens": (3, 7)}),
+        ("qwen2", {"modules_to_save": ("embed_tokens",)}),
+    ],
+)
+def test_saving_the_ends_whole_keeps_what_the_adapter_learned_in_them(
+    family, own, tides, tiny, adapted, logits, monkeypatch, tmp_path
+):
+    first = adapted(tiny(family), targets=("q_proj",), **own)
+    monkeypatch.setattr("scops.training.source.load_model", lambda *_, **__: first)
+    more = "model.adapter=first", "lora.modules_to_save=[embed_tokens, lm_head]"
+    job = prepare(tides(tmp_path, first.source, *more))
+    second = dataclasses.replace(first, lora=job.record.lora, lora_params=job.inherited["lora"])
+    tokens = [[1, 3, 7]]
+    np.testing.assert_allclose(logits(second, tokens), logits(first, tokens), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["peft", "adapter.gguf"])

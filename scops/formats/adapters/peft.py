@@ -1,5 +1,6 @@
 """The folders in which peft saves a LoRA adapter."""
 
+import copy
 import dataclasses
 import logging
 import math
@@ -25,12 +26,13 @@ from scops.formats.adapters.contents import (
 )
 from scops.formats.hf.file import read_safetensors
 from scops.formats.hf.layout import MULTIMODAL_PREFIX, hf_name, text_model_name
+from scops.formats.inheritance import inheriting
 from scops.formats.loaded import LoadedModel
 from scops.formats.parameters import ParamPath, StoredTensor
 from scops.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from scops.formats.vocabulary import vocabulary_matrix, with_rows
 from scops.text import Tokenizer
-from scops.text.hf_files import read_templates
+from scops.text.hf_files import read_tokenizer_files
 from scops.text.json_file import read_json
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ STARTS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
 SPARE_COPIES = (".modules_to_save.weight", ".original_module.weight")
 # A pattern that repeats a group, or repeats many times, could take years to match.
 MAX_REPEATS = 3
+TOKENIZER_SETTINGS = ("*chat_template*", "*token*.json", "generation_config.json")
 
 type Tensors = dict[str, StoredTensor]
 
@@ -270,21 +273,11 @@ def _changed_rows(matrix: np.ndarray, model: LoadedModel, name: str) -> list[int
 
 
 def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
-    """The adapter's, with the base's stop ids and defaults wherever it has none."""
-    if not (folder / "tokenizer.json").is_file():
-        named = read_templates(folder)
-        template = named.pop("default", None)
-        if base and template:
-            return dataclasses.replace(base.with_template(template), named_templates=named)
+    """Without a tokenizer.json, the adapter's settings and templates lie over the base's tokens."""
+    if (folder / "tokenizer.json").is_file():
+        own = Tokenizer.load(folder)
+    elif base and any(any(folder.glob(pattern)) for pattern in TOKENIZER_SETTINGS):
+        own = Tokenizer(**read_tokenizer_files(folder, copy.deepcopy(base.backend)))
+    else:
         return base
-    own = Tokenizer.load(folder)
-    if base is None:
-        return own
-    stops = [own.backend.token_to_id(base.decode([stop])) for stop in base.stop_ids]
-    return dataclasses.replace(
-        own,
-        chat_template=own.chat_template or base.chat_template,
-        named_templates=own.named_templates if own.chat_template else base.named_templates,
-        stop_ids=(*own.stop_ids, *(stop for stop in stops if stop is not None)),
-        generation_defaults={**base.generation_defaults, **own.generation_defaults},
-    )
+    return inheriting(own, base) if base else own
