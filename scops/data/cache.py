@@ -18,7 +18,7 @@ from scops.runtime import cache_folder
 
 log = logging.getLogger(__name__)
 
-VERSION = 6  # Raise it whenever the same input would be read, tokenized or stored differently.
+VERSION = 7  # Raise it whenever the same input would be read, tokenized or stored differently.
 MANIFEST = "manifest.json"
 
 

@@ -118,6 +118,15 @@ class RowShapes:
             learned = self._turns(parts["response"], column["response"], "assistant")
             asked = self._turns(parts["prompt"], column["prompt"], "user")
             given = self._prompt(asked, learned, row, rest)
+            if (
+                given
+                and learned
+                and all(is_message(t, "assistant") for t in (given[-1], learned[0]))
+            ):
+                self._doubt(
+                    f"`{column['prompt']}` ends with the assistant's message, which "
+                    f"`{column['response']}` may continue. Join the two."
+                )
         given = self._history(rest) + given
         additions = self._additions_to_reply(learned, rest)
         if additions:

@@ -211,6 +211,8 @@ def _messages(item: Any, what: str, remarks: Remarks) -> Iterator[Message]:
         calls += read_calls(parts["tool_use"], f"the calls of {what}")
         thoughts.append("".join(_thought(part, what) for part in parts["thinking"]))
         for part in parts["tool_result"]:
+            if part.get("is_error"):
+                remarks.warn("`is_error` is not read: the model sees only the result's text.")
             result = {"role": "tool", "content": read_result(part.get("content", ""), what)}
             yield result | {"tool_call_id": part.get("tool_use_id", "")}
         if parts["tool_result"] and not content:

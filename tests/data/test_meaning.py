@@ -124,6 +124,18 @@ def test_every_spelling_of_tools_gives_the_same_example(write, load, byte_tokeni
     assert not caplog.text
 
 
+def test_a_result_that_is_flagged_as_an_error_is_named(caplog):
+    result = {"type": "tool_result", "content": RESULT, "is_error": True}
+    read_conversation(exchange({"tool_calls": [CALL]}, {"role": "user", "content": [result]}))
+    assert "`is_error` is not read" in caplog.text
+
+
+def test_a_completion_that_may_continue_its_prompt_is_refused():
+    row = {"prompt": [ASKED, {"role": "assistant", "content": "At"}], "completion": [ANSWERED]}
+    with pytest.raises(UserError, match="`prompt` ends with the assistant's message"):
+        RowShapes({}).interpret(row)
+
+
 def meaningless_fields():
     """As docs/data.md lists them."""
     page = (Path(__file__).parents[2] / "docs/data.md").read_text()
