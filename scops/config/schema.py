@@ -11,6 +11,7 @@ from model import LoraConfig, ModelConfig
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import Kernels
 from scops.config.checks import (
+    MAX_COUNT,
     RULES,
     BelowOne,
     Count,
@@ -30,8 +31,16 @@ SHAPE_KEYS = typing.get_type_hints(ModelConfig)
 MAX_VOCABULARY = 2**22
 MAX_LAYERS = 2**10
 MAX_WIDTH = 2**20
+MAX_RANK = 2**14
+MAX_TAPS = 64
 MAX_TOKENS_IN_A_STEP = 2**27
 Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
+
+
+def _require_at_most(key: str, value: int | None, most: int) -> None:
+    """For a field of the model's own dataclasses, which state no limits."""
+    if value and value > most:
+        raise SettingError(key, f"must be at most {most:,}, not {value}")
 
 
 def _with_every_shape_key[Kind: type](section: Kind) -> Kind:
@@ -84,7 +93,11 @@ class ModelSection(Section):
             raise SettingError(
                 "model", "needs a tokenizer, or a vocab_size for the one that will be trained"
             )
-        self.new_model(vocab_size=1, max_length=1)
+        shape = self.new_model(vocab_size=1, max_length=1)
+        _require_at_most("model.sliding_window", shape.sliding_window, MAX_COUNT)
+        for name, size in vars(shape.delta_rule).items() if shape.delta_rule else ():
+            most = MAX_TAPS if name == "conv_width" else MAX_WIDTH
+            _require_at_most(f"model.delta_rule.{name}", size, most)
 
     def new_model(self, *, vocab_size: int, max_length: int) -> ModelConfig:
         """A new model's shape. The arguments stand in for the keys of their names, if unset."""
@@ -205,6 +218,7 @@ class Config(Section):
                 f"({self.train.batch_size:,}) times data.seq_len ({self.data.seq_len:,}) must be "
                 f"at most {MAX_TOKENS_IN_A_STEP:,} tokens",
             )
+        _require_at_most("lora.rank", self.lora.rank if self.lora else None, MAX_RANK)
         if self.lora is not None and self.model.source is None:
             raise SettingError("lora", "needs a model.source to adapt")
         if self.model.quantize is not None and self.lora is None and self.model.adapter is None:

@@ -164,6 +164,16 @@ def test_overrides(load):
         ("model.vocab_size=1e9", "model.vocab_size must be at most 4,194,304, not 1000000000"),
         ("model.layers=1e6", "model.layers must be at most 1,024"),
         ("model.width=1e9", "model.width must be at most 1,048,576"),
+        ("model.sliding_window=3e9", "model.sliding_window must be at most 1,000,000,000"),
+        (
+            "model={mixers: delta_rule, delta_rule: {key_heads: 1, value_heads: 1e20}}",
+            "value_heads must be at most",
+        ),
+        (
+            "model={mixers: delta_rule, delta_rule: {key_heads: 1, value_heads: 1, conv_width: 1e6}}",
+            "at most 64",
+        ),
+        ("lora.rank=1e9", "lora.rank must be at most 16,384"),
         ("train.steps=3e9", "train.steps must be at most 1,000,000,000"),
         ("train.steps=1e300", "train.steps must be"),
         ("train.batch_size=999999999", "the command line: .* at most 134,217,728 tokens"),
