@@ -9,6 +9,7 @@ from pathlib import Path
 from scops.data import builtin
 from scops.data.files import DataFile
 from scops.errors import UserError
+from scops.store.record import belongs_to_a_run
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +61,9 @@ def _expand(name: str, encoding: str | None, excluded: list[Path]) -> list[DataF
 
 
 def _glob(pattern: str, folder: Path, excluded: list[Path]) -> list[Path]:
-    """Unlike pathlib's, this glob leaves out hidden files."""
+    """Unlike pathlib's, this glob leaves out hidden files, and those that a run wrote."""
     names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
-    paths = sorted(folder / name for name in names)
+    paths = sorted(folder / name for name in names if not belongs_to_a_run(folder / name))
     return [path for path in paths if not any(map(path.resolve().is_relative_to, excluded))]
 
 

@@ -121,6 +121,11 @@ def is_run(folder: Path) -> bool:
         return FORMAT_KEY.encode() in file.read(4096)
 
 
+def belongs_to_a_run(path: Path) -> bool:
+    own = RECORD, CONFIG, TOKENIZER, CHECKPOINTS, METRICS, BASE
+    return any(part.name in own and is_run(part.parent) for part in (path, *path.parents))
+
+
 def run_folder(path: Path) -> Path | None:
     """The run that `RUN` or `RUN/checkpoints/STEP` names, or None for any other path."""
     if is_run(path):

@@ -275,6 +275,8 @@ def test_a_run_inside_its_data_folder_is_not_data(run, small, small_yaml, tmp_pa
     resumed = job.prepare(small(run, f"data.train={tmp_path}"), resumes=True)
     resuming.require_same_run(resumed, RunFolder(run))
     assert resumed.train.stats == job.prepare(small(run)).train.stats
+    beside = job.prepare(small(tmp_path / "second", f"data.train={tmp_path}"))
+    assert beside.train.stats == resumed.train.stats
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
