@@ -170,7 +170,7 @@ def test_overrides(load):
             "value_heads must be at most",
         ),
         (
-            "model={mixers: delta_rule, delta_rule: {key_heads: 1, value_heads: 1, conv_width: 1e6}}",
+            "model={mixers: delta_rule,delta_rule: {key_heads: 1, value_heads: 1, conv_width: 65}}",
             "at most 64",
         ),
         ("lora.rank=1e9", "lora.rank must be at most 16,384"),
