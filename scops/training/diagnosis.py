@@ -15,6 +15,8 @@ from scops.data import Batch
 from scops.training.objective import Variables
 from scops.training.step import Step
 
+LAYER_METHODS = ("__call__", "lookup", "finish")  # those that give activations
+
 
 def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: Batch) -> str:
     """In words: the first output of the forward pass, or else gradient of the backward pass."""
@@ -23,8 +25,7 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: B
     def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output = call(*args, **kwargs)
         method, path = context.method_name, context.module.path
-        is_public = method == "__call__" or not method.startswith("_")
-        if jax.tree.leaves(output) and (method == "loss" or (path and is_public)):
+        if method == "loss" or (path and method in LAYER_METHODS):
             # Only what is sown can leave an nn.remat.
             context.module.sow("finite", str(len(layers)), _is_finite(output))
             layers.append("/".join(path) or "the loss")
