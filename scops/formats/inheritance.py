@@ -9,7 +9,8 @@ def inheriting(own: Tokenizer, base: Tokenizer) -> Tokenizer:
     """With the base's stop ids, and its template, special ids and defaults where it has none."""
 
     def own_id(token: int | None) -> int | None:
-        return None if token is None else own.backend.token_to_id(base.backend.id_to_token(token))
+        spelling = None if token is None else base.backend.id_to_token(token)
+        return None if spelling is None else own.backend.token_to_id(spelling)
 
     chat = own if own.chat_template else base
     return dataclasses.replace(
