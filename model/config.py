@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from model.families import FAMILIES, Family
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MIXERS = ("attention", "window", "delta_rule")
 ROPE_SCALINGS = ("linear", "llama3", "yarn", "divisors")
 

@@ -38,7 +38,7 @@ def delta_rule(
         return _one_token(q, k, v, log_decay, beta, state)
     q, k = (x.astype(v.dtype) for x in reference.normalized(q, k))
     inputs = q, k, v, jnp.maximum(log_decay, FORGOTTEN), beta
-    out, state = _chunked(*map(reference.padded, inputs), state)
+    out, state = _chunked(*(reference.padded(x, CHUNK) for x in inputs), state)
     return out[:, :length], state
 
 

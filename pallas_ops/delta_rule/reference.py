@@ -24,9 +24,9 @@ def normalized(q: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
     return unit(q) * q.shape[-1] ** -0.5, unit(k)
 
 
-def padded(x: jax.Array) -> jax.Array:
+def padded(x: jax.Array, chunk: int) -> jax.Array:
     """[batch, length, ...] to whole chunks. A token of zeros leaves the state as it is."""
-    return jnp.pad(x, [(0, -size % CHUNK if axis == 1 else 0) for axis, size in enumerate(x.shape)])
+    return jnp.pad(x, [(0, -size % chunk if axis == 1 else 0) for axis, size in enumerate(x.shape)])
 
 
 def _step(
@@ -67,7 +67,7 @@ def delta_rule(
 
 def _in_chunks(x: jax.Array) -> jax.Array:
     """[batch, length, heads, ...] as [chunks, batch, heads, CHUNK, ...]."""
-    chunks = padded(x).reshape(len(x), -1, CHUNK, *x.shape[2:])
+    chunks = padded(x, CHUNK).reshape(len(x), -1, CHUNK, *x.shape[2:])
     return chunks.swapaxes(0, 1).swapaxes(2, 3)
 
 
