@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import SkipValidation
-from rich.console import Console
-from rich.progress import track
 
 from model import Transformer
 from scops import export, generation
 from scops.arguments import checked, compute_dtype, refuse_empty
+from scops.bars import tracked
 from scops.config import Config, TrainConfig, load_config
 from scops.data import open_evaluation
 from scops.errors import UserError, as_user_errors
@@ -150,15 +149,7 @@ class Model:
         )
         if (tools or kwargs) and not data.chat:
             raise UserError(f"tools and thinking need conversations, and {path} holds plain text")
-        console = Console(stderr=True)
-        batches = track(
-            data.batches(1),
-            "Scoring",
-            data.rows,
-            console=console,
-            transient=True,
-            disable=not console.is_terminal,
-        )
+        batches = tracked(data.batches(1), "Scoring", data.rows)
         return generation.evaluate(self.transformer, self.variables, batches)
 
     @checked

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
+
+from scops.bars import progress_bar
 
 if TYPE_CHECKING:
     from scops.generation import Engine
@@ -20,20 +21,15 @@ SECONDS_BETWEEN_NOTICES = 10
 @contextmanager
 def progress(task: str, *, may_draw: bool = True) -> Iterator[Callable[..., None]]:
     """Gives `show(done, total, note="")`."""
-    console = Console(stderr=True)
     columns = task, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
-    draws = may_draw and console.is_terminal
-    # rich would send what is printed meanwhile to its own console, which is stderr.
-    bar = Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not draws
-    )
+    bar = progress_bar(*columns, may_draw=may_draw)
     line = bar.add_task("", total=None)
     noticed = time.monotonic()
 
     def show(done: int, total: int, note: str = "") -> None:
         nonlocal noticed
         bar.update(line, completed=done, total=total, description=note)
-        if not draws and time.monotonic() > noticed + SECONDS_BETWEEN_NOTICES:
+        if bar.disable and time.monotonic() > noticed + SECONDS_BETWEEN_NOTICES:
             noticed = time.monotonic()
             logger.info("%s: %s of %s%s", task, f"{done:,}", f"{total:,}", note and f", {note}")
 

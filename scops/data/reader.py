@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
+from scops.bars import progress_bar
 from scops.data.files import DataFile
 from scops.data.pairs import ChatPair, PairShapes, TextPair
 from scops.data.rows import DECODER, Rows, find_header, json_rows, parquet_rows, table_rows
@@ -65,9 +65,9 @@ def _with_progress(
     files: Sequence[DataFile], task: str, items_of: Callable[[DataFile], Iterator[Item]]
 ) -> Generator[Item]:
     """A bar on a terminal, and now and then a line in a log."""
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    progress = progress_bar(
+        *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
+    )
     total = sum(file.size for file in files)
     bar = progress.add_task(task, total=total)
     done = 0

@@ -8,9 +8,8 @@ from typing import Any
 
 import gguf
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
+from scops.bars import tracked
 from scops.export.weights import PendingTensor
 
 type Writer = Callable[[Path], None]  # of an export that is known to fit its format
@@ -72,12 +71,9 @@ def write_safetensors(path: Path, tensors: Mapping[str, PendingTensor]) -> None:
 
 
 def _append_data(path: Path, tensors: Mapping[str, PendingTensor], alignment: int) -> None:
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    queue = track(tensors.values(), "Writing", console=console, transient=True, disable=hidden)
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % alignment))
-        for tensor in queue:
+        for tensor in tracked(tensors.values(), "Writing"):
             data = np.ascontiguousarray(tensor.compute()).reshape(-1).view(np.uint8)
             assert data.nbytes == tensor.nbytes
             file.write(data.data)

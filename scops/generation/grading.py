@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.progress import Progress
-
+from scops.bars import progress_bar
 from scops.data.cache import cache_root
 from scops.data.problems import read_problems
 from scops.data.sources import find_files
@@ -51,8 +49,7 @@ def grade(
     repeated = [question for question in questions for _ in range(samples)]
     samplings = [sampling.for_row(index) for index in range(len(repeated))]
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("Generating", total=len(repeated))
         rollouts = roll_out(
             engine, tokenizer, repeated, samplings, max_tokens, lambda n: bar.advance(task, n)
