@@ -19,24 +19,29 @@ class CannotOffloadError(ValueError):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def offloaded(layer: Layer, x: jax.Array, others: Any) -> Any:
-    """`layer(x, others)`, which the backward pass computes again."""
-    return layer(x, others)
+def offloaded(layer: Layer, x: jax.Array, others: Any, baton: jax.Array) -> tuple[Any, jax.Array]:
+    """`layer(x, others)`, which the backward pass computes again, and the baton for the next layer.
+
+    The first baton is a constant shaped like x. In place of its gradient a layer hands back its own
+    input as it starts, and only then does the layer before fetch. XLA would prune an unread scalar.
+    """
+    return layer(x, others), baton
 
 
-def _forward(layer: Layer, x: jax.Array, others: Any) -> tuple[Any, Any]:
+def _forward(layer: Layer, x: jax.Array, others: Any, baton: jax.Array) -> tuple[Any, Any]:
     on_host = jax.device_put(x, jax.memory.Space.Host)
     output, on_host = optimization_barrier((layer(x, others), on_host))
-    return output, (on_host, others)
+    return (output, baton), (on_host, others)
 
 
-def _backward(layer: Layer, saved: tuple[jax.Array, Any], cotangent: Any) -> tuple[jax.Array, Any]:
+def _backward(layer: Layer, saved: tuple[jax.Array, Any], cotangents: Any) -> tuple[Any, ...]:
     """The barriers keep the layers' turns apart, so that only one holds activations at a time."""
-    on_host, others = saved
+    (on_host, others), (cotangent, baton) = saved, cotangents
+    on_host, _ = optimization_barrier((on_host, baton))
     x = jax.device_put(on_host, jax.memory.Space.Device)
     x, others, cotangent = optimization_barrier((x, others, cotangent))
     _, pull_back = jax.vjp(layer, x, others)
-    return optimization_barrier(pull_back(cotangent))
+    return *optimization_barrier(pull_back(cotangent)), x.astype(baton.dtype)
 
 
 offloaded.defvjp(_forward, _backward)

@@ -6,6 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax.linen.module import _global_interceptor_stack as interceptors
 
 from model.experts import ROUTING
@@ -39,7 +40,10 @@ def layer_calls(
         own, *arguments = others
         return unbound.apply(own, x, *arguments, mutable=ROUTING if is_routing else [])
 
+    baton = jnp.zeros_like(x) if offloads else x
+
     def call(index: int, x: jax.Array, *arguments: Any) -> Any:
+        nonlocal baton
         layer, own = layers[index], variables[index]
         variables[index + 1], x = paced(variables[index + 1], x)
         if not is_shared:
@@ -48,7 +52,10 @@ def layer_calls(
         run = functools.partial(shared, layer.clone(parent=None, name=None))
         with jax.named_scope(str(layer.name)):
             others = own, *arguments
-            output, sown = offloaded(run, x, others) if offloads else run(x, others)
+            if offloads:
+                (output, sown), baton = offloaded(run, x, others, baton)
+            else:
+                output, sown = run(x, others)
         for name, value in sown.get(ROUTING, {}).items():
             layer.put_variable(ROUTING, name, value)
         return output
