@@ -59,7 +59,7 @@ def packed(
     gains = advantages(rewards, settings.scale_rewards).ravel()
     counts = np.array([len(one.ids) for one in rollouts])
     kept = np.flatnonzero([not (settings.mask_truncated and one.is_cut) for one in rollouts])
-    weights = _token_weights(counts, counts[kept].sum(), settings)
+    weights = _token_weights(counts, int(counts[kept].sum()), settings)
     # A last token is a target only.
     places = counts - 1 + [len(one.question.prompt.ids) for one in rollouts]
 
