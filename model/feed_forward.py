@@ -9,12 +9,11 @@ import jax.numpy as jnp
 
 from model.config import ModelConfig
 from model.layers import Layer, Linear, project
-from pallas_ops import fp8
+from pallas_ops import fp8, fused
 from pallas_ops.formulas import elementwise, is_one_vector
+from pallas_ops.fused import Gating
 
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(fp8.SAVED)
-
-type Gating = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class GatedMLP(Layer):
@@ -28,14 +27,31 @@ class GatedMLP(Layer):
         self.down_proj = Linear(spec, ffn_width, width, init_std=spec.output_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = project(x, self.gate_proj, self.up_proj)
         gated = gating(self.spec.config)
+        if mlp := _as_one_op(x, gated, self.gate_proj, self.up_proj, self.down_proj):
+            return mlp(x)
+        gate, up = project(x, self.gate_proj, self.up_proj)
         # A remat would keep weights from being drawn op by op, and hide one token's formulas.
         if self.is_initializing() or is_one_vector(x):
             return self.down_proj(gated(gate, up))
         # The backward pass reads gate and up anyway, so it recomputes their product.
         finish = nn.remat(lambda down, gate, up: down(gated(gate, up)), policy=SAVE_FP8)
         return finish(self.down_proj, gate, up)
+
+
+def _as_one_op(x: jax.Array, gated: Gating, *layers: Linear) -> Callable[..., jax.Array] | None:
+    """The same MLP with its gate inside the matmuls or their casts, if there is an op for that."""
+    spec = layers[0].spec
+    implementation = spec.kernels.implementation("fused")
+    if any(layer.biased or layer.keeps_adapter_apart for layer in layers):
+        return None
+    matrices = [layer.adapted for layer in layers]
+    if spec.fp8 and all(fp8.is_wide(one.weight) and not one.rank for one in matrices):
+        weights = [matrix.weight for matrix in matrices]
+        return lambda x: fp8.gated_mlp(gated, x, weights, implementation=implementation)
+    if not spec.fp8 and all(fused.takes(x, matrix, implementation) for matrix in matrices):
+        return lambda x: fused.gated_mlp(gated, x, *matrices)
+    return None
 
 
 def gating(config: ModelConfig) -> Gating:

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 from model.config import ModelConfig
 from model.lora import DROPOUT, RANKS, LoraConfig, initializer_of_a
 from model.sharding import gathered
-from pallas_ops import rms_norm, weights
+from pallas_ops import adapters, rms_norm, weights
 from pallas_ops.dispatch import Kernels
-from pallas_ops.formulas import aside, elementwise
+from pallas_ops.fused import Adapted
 
 INIT_STD = 0.02
 
@@ -89,13 +89,24 @@ class Linear(Layer):
         return project(x, self, dtype=dtype)[0]
 
     def finish(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        """Add the bias and the adapter's part to y, the product of x and the matrix."""
+        """Add what is left to y, the product of x and `adapted`."""
         if self.biased:
             y += self.bias.astype(y.dtype)
-        if lora := self.adapter:
+        if (lora := self.adapter) and self.keeps_adapter_apart:
             narrow = self.own(lora.narrow(x, self.a, self.dropout_keys))
-            y = elementwise(jnp.add)(y, aside(lora.widen(narrow, self.b)))
+            y = adapters.add_widened(y, narrow, self.b * lora.scale)
         return y
+
+    @property
+    def adapted(self) -> Adapted:
+        if (lora := self.adapter) and not self.keeps_adapter_apart:
+            return Adapted(self.weight, self.a, self.b, lora.scale)
+        return Adapted.bare(self.weight)
+
+    @property
+    def keeps_adapter_apart(self) -> bool:
+        """Dropout and a batch of several adapters each treat the rows differently."""
+        return self.dropout_keys is not None or self.has_variable(RANKS, "mask")
 
     def own(self, narrow: jax.Array) -> jax.Array:
         """Where adapters share a batch, clear the ranks that are not each row's own."""
@@ -113,11 +124,11 @@ class Linear(Layer):
 
 
 def project(x: jax.Array, *layers: Linear, dtype: DTypeLike | None = None) -> list[jax.Array]:
-    """Apply layers that share an input. When decoding, packed ones then share a kernel."""
+    """Apply layers that share an input. They may then share a kernel."""
     spec = layers[0].spec
-    matrices = [layer.weight for layer in layers]
+    matrices = [layer.adapted for layer in layers]
     implementation = spec.kernels.implementation("matmul")
-    products = weights.matmuls(
+    products = adapters.matmuls(
         x, matrices, implementation=implementation, dtype=dtype, in_fp8=spec.fp8
     )
     inputs = weights.fan_out(x, len(layers))

@@ -8,7 +8,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
+from jax.typing import DTypeLike
 
 from pallas_ops.precision import dense_matmul
 
@@ -85,10 +86,6 @@ class LoraConfig:
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def widen(self, narrow: jax.Array, b: jax.Array) -> jax.Array:
-        """What the adapter adds to a layer's output, from `narrow`'s result."""
-        return _widen(narrow, b * self.scale)
-
     def narrow(self, x: jax.Array, a: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         """`x @ a.T`, with dropout if there are keys, one for each row of the batch."""
         if keys is None:
@@ -121,6 +118,15 @@ def own_ranks(adapter: dict[str, Any], ranks: jax.Array) -> dict[str, Any]:
     return unflatten_dict({(*owner, "mask"): ranks for owner in owners})
 
 
+def factors_in(adapter: Any, lora: LoraConfig, dtype: DTypeLike) -> Any:
+    """With each A and B in the dtype of their products. A step then reads half as many bytes."""
+    if math.frexp(lora.scale)[0] != 0.5:
+        return adapter  # Any scale but a power of two would round them a second time.
+    return path_aware_map(
+        lambda path, leaf: leaf.astype(dtype) if path[-1] in ("a", "b") else leaf, adapter
+    )
+
+
 def target_of(path: tuple[str, ...]) -> str:
     """The target that covers the matrix whose weight, A or B is at this path."""
     return EXPERTS if EXPERTS in path else path[-2]
@@ -138,12 +144,3 @@ def initializer_of_a(name: str | None) -> nn.initializers.Initializer:
         return nn.initializers.normal(1.0)
     stack = (0,) if name == EXPERTS else ()
     return nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", -1, -2, batch_axis=stack)
-
-
-def _widen(narrow: jax.Array, b: jax.Array) -> jax.Array:
-    """`narrow @ b.T`. For one token, in a form that XLA folds into the next kernel."""
-    if narrow.size > b.shape[1]:
-        return dense_matmul(narrow, b)
-    # XLA gives a sum of 16 terms a kernel of its own, but not a sum of 17.
-    narrow, b = (jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, 1)]) for array in (narrow, b))
-    return (narrow[..., None, :].astype(jnp.float32) * b).sum(axis=-1).astype(narrow.dtype)

@@ -50,6 +50,10 @@ class Vocabulary(Linear):
             y = y.at[..., self.ids].set(dense_matmul(x, self.rows))
         return super().finish(x, y)
 
+    @property
+    def keeps_adapter_apart(self) -> bool:
+        return self.rows is not None or super().keeps_adapter_apart
+
     def operands(self, x: jax.Array) -> tuple[jax.Array, weights.Weight]:
         """An input and a matrix whose plain product is `self(x)`, for the fused loss."""
         matrix = self.weight

@@ -49,10 +49,10 @@ def multiprocessors() -> int:
     return 1 if is_interpreted() else getattr(jax.local_devices()[0], "core_count", 132)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory in the 128-byte swizzle, which the tensor cores read without bank conflicts."""
-    tile = (8, 128 // jnp.dtype(dtype).itemsize)
-    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, line: int = 128) -> Any:
+    """Shared memory in lines of so many bytes, which tensor cores read without bank conflicts."""
+    tile = (8, line // jnp.dtype(dtype).itemsize)
+    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(line)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -61,10 +61,7 @@ def for_steps_of(width: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
     A product sums over whole swizzles, and its operands must have the same one.
     """
-    if width >= 64:
-        return swizzled(shape, dtype)
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    return swizzled(shape, dtype, min(2 * width, 128))
 
 
 def tiled(*, warps: tuple[int, ...], lanes: tuple[int, ...], vector: int) -> Any:

@@ -1,6 +1,5 @@
 """One interface over dense and packed matrices. Both are [outputs, inputs]."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,15 +28,16 @@ def matmuls(
     `in_fp8` applies to the wide ones, dense or packed.
     """
     products: dict[int, jax.Array] = {}
+    options: dict[str, Any] = {"implementation": implementation, "dtype": dtype}
 
     def together(takes: Callable[[Weight], bool], multiply: Callable[..., list[jax.Array]]) -> None:
         own = {i: weight for i, weight in enumerate(weights) if i not in products and takes(weight)}
         if own:
-            products.update(zip(own, multiply(x, list(own.values()), dtype=dtype), strict=True))
+            products.update(zip(own, multiply(x, list(own.values()), **options), strict=True))
 
     if in_fp8:
         together(fp8.is_wide, fp8.matmuls)
-    together(is_packed, functools.partial(quantized_matmuls, implementation=implementation))
+    together(is_packed, quantized_matmuls)
     for i, (weight, copy) in enumerate(zip(weights, fan_out(x, len(weights)), strict=True)):
         if i not in products:
             products[i] = dense_matmul(copy, dense(weight, x.dtype), dtype)

@@ -9,9 +9,12 @@ from jax.typing import DTypeLike
 from model.config import AttentionConfig
 from model.layers import Linear, RMSNorm, project
 from model.mixers.mixer import Blocks, Mixer, Placement
-from pallas_ops import flash_attention
+from pallas_ops import QuantizedWeight, flash_attention
 from pallas_ops.cache_attention import is_one_kernel, one_token, paged_attention
-from pallas_ops.formulas import reshaped
+from pallas_ops.formulas import Interleaved, in_one_kernel, noted, reshaped
+from pallas_ops.weights import packed_weights
+
+MOST_UPCOMING_BYTES = 20 * 2**20
 
 
 class KeysAndValues(NamedTuple):
@@ -94,7 +97,7 @@ class Attention(Mixer):
 
     def __call__(self, x: jax.Array, at: Placement, cache: State) -> tuple[jax.Array, State]:
         config = self.config
-        q, *own = project(x, *self._projections)
+        q, *own = in_one_kernel(project(x, *self._projections))
         q = reshaped(q, *x.shape[:2], config.heads, -1)
         own = [reshaped(one, *x.shape[:2], config.kv_heads, -1) for one in own]
         if config.gated:
@@ -116,7 +119,7 @@ class Attention(Mixer):
 
     def output(self, x: jax.Array, heads: jax.Array) -> jax.Array:
         """From the heads [batch, length, heads, head_dim] back to the width of the input x."""
-        return self.o_proj(heads.reshape(*x.shape[:2], -1))
+        return self.o_proj(reshaped(heads, *x.shape[:2], -1))
 
     @staticmethod
     def empty_state(
@@ -135,6 +138,12 @@ class Attention(Mixer):
             return self.q_proj, self.k_proj
         return self.q_proj, self.k_proj, self.v_proj
 
+    @property
+    def _upcoming(self) -> list[QuantizedWeight]:
+        """Memory is idle during one stream's attention, so it fetches a matrix that fits the L2."""
+        packed = packed_weights(self.o_proj.weight)
+        return [weight for weight in packed if weight.nbytes <= MOST_UPCOMING_BYTES]
+
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, at: Placement, cache: KeysAndValues | None
     ) -> tuple[jax.Array, State]:
@@ -143,9 +152,16 @@ class Attention(Mixer):
         if cache and at.blocks:
             where = at.blocks.pages[window or 0], at.blocks.starts
             implementation = self.spec.kernels.implementation("cache")
-            if is_one_kernel(q, cache.keys, at.blocks.starts, implementation):  # as below
+            run = at.blocks.runs.length if at.blocks.runs else 1
+            if is_one_kernel(
+                q, cache.keys, where[0], run=run, window=window, implementation=implementation
+            ):  # It does what the three lines after it do.
                 token = one_token.Token.of(q, k, v, *rotation)
-                heads, *pools = one_token.attend(token, *cache, *where, window=window)
+                heads, *pools = one_token.attend(
+                    token, *cache, *where, self._upcoming, window=window
+                )
+                if isinstance(heads, Interleaved):
+                    return noted(heads.rows(run).reshape(q.shape), heads), KeysAndValues(*pools)
                 return heads[None, None], KeysAndValues(*pools)
             q, k = rotation(q), rotation(k)
             cache = cache.write(k, v, *where)

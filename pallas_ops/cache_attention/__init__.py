@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops.attention import head_size_obstacle
-from pallas_ops.cache_attention import pallas, reference
+from pallas_ops.cache_attention import one_token, pallas, reference
 from pallas_ops.cache_attention.splits import KEYS, QUERIES
 from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.precision import floats
@@ -74,10 +74,22 @@ def paged_attention(
     return reference.paged_attention(q, keys, values, pages, starts, window)
 
 
-def is_one_kernel(q: jax.Array, keys: jax.Array, starts: jax.Array, implementation: str) -> bool:
-    """Whether `one_token.attend` can stand in for RoPE, the cache's write and `paged_attention`."""
-    is_one_token = q.shape[:2] == (1, 1) and len(starts) == 1 and q.dtype == keys.dtype
-    return is_one_token and _implementation(q, keys, implementation) == "pallas"
+def is_one_kernel(
+    q: jax.Array,
+    keys: jax.Array,
+    pages: jax.Array,
+    *,
+    run: int,
+    window: int | None,
+    implementation: str,
+) -> bool:
+    """Whether `one_token.attend` can stand in for RoPE, the cache's write and `paged_attention`.
+
+    Each `run` blocks follow each other in one sequence.
+    """
+    is_one_run = q.shape[:2] == (run, 1) and len(pages) == run and q.dtype == keys.dtype
+    is_fit = is_one_run and one_token.takes_run(run, keys, pages, window)
+    return is_fit and _implementation(q, keys, implementation) == "pallas"
 
 
 def _implementation(q: jax.Array, keys: jax.Array, requested: str) -> str:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal
 
-from pallas_ops.cross_entropy import pallas, reference
+from pallas_ops.cross_entropy import pallas, powers, reference
 from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.precision import contract, dense_matmul, floats
 from pallas_ops.quantized import QuantizedWeight, expand
@@ -57,7 +57,7 @@ def linear_cross_entropy(
 ) -> jax.Array:
     """The sum of `-token_log_probs` where `mask` is set, with no matmul done twice.
 
-    Its logits have the dtype of x, since their rounding averages out in a sum. A head that is not
+    Its logits may be rounded to the dtype of x, which averages out in a sum. A head that is not
     differentiated costs no gradient. A target outside the vocabulary gives NaN, unless masked.
     """
     if mask.shape != targets.shape:
@@ -78,6 +78,7 @@ class Setup(NamedTuple):
     head_dtype: Any
     logit_dtype: Any
     cap: float | None
+    is_fused: bool  # The softmax is the epilogue of the product.
 
 
 class Sweep(NamedTuple):
@@ -106,10 +107,13 @@ def _prepare(
     row_kernel = (pallas if chosen == "pallas" else reference).losses_and_gradients
     unit = pallas.VOCABULARY_UNIT if chosen == "pallas" else 1
     if isinstance(head, QuantizedWeight):
-        head = expand(head, jax.lax.stop_gradient(x))
+        head = expand(head, jax.lax.stop_gradient(x), chosen)
     known = jnp.clip(targets, 0, vocabulary - 1).astype(jnp.int32)
-    setup = Setup(row_kernel, unit, x.dtype, head.dtype, jnp.dtype(logit_dtype), cap)
-    return setup, x.reshape(-1, width), head, known
+    x = x.reshape(-1, width)
+    is_plain = cap is None and logit_dtype == x.dtype
+    is_fused = chosen == "pallas" and is_plain and powers.takes(x, head)
+    setup = Setup(row_kernel, unit, x.dtype, head.dtype, jnp.dtype(logit_dtype), cap, is_fused)
+    return setup, x, head, known
 
 
 def _sweep(
@@ -130,6 +134,7 @@ def _sweep(
     size = -(-len(x) // (chunks * CHUNK_UNIT)) * CHUNK_UNIT
     losses: list[jax.Array] = []
     x_parts: list[jax.Array] = []
+    factors: list[jax.Array] = []
     head_sum = None
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
@@ -137,18 +142,37 @@ def _sweep(
         head, losses, x_parts, head_sum = jax.lax.optimization_barrier(
             (head, losses, x_parts, head_sum)
         )
-        logits = dense_matmul(x[rows], head, setup.logit_dtype)
-        if len(head) > vocabulary:
-            logits = logits.at[:, vocabulary:].set(-jnp.inf)
-        loss, d_logits = setup.row_kernel(logits, targets[rows], scales[rows], setup.cap)
+        own = x[rows], targets[rows], scales[rows]
+        loss, d_logits, factor = _chunk(setup, head, vocabulary, *own)
         losses.append(loss)
-        d_logits = d_logits.astype(x.dtype)
+        factors.append(factor[:, None])
         if dx:
             x_parts.append(contract("rv,vw->rw", d_logits, head))
         if d_head:
-            part = contract("rv,rw->vw", d_logits, x[rows])[:vocabulary]
+            weighted = (x[rows] * factors[-1]).astype(x.dtype)
+            part = contract("rv,rw->vw", d_logits, weighted)[:vocabulary]
             head_sum = part if head_sum is None else head_sum + part
-    return Sweep(jnp.concatenate(losses), jnp.concatenate(x_parts) if dx else None, head_sum)
+    x_sum = jnp.concatenate(x_parts) * jnp.concatenate(factors) if dx else None
+    return Sweep(jnp.concatenate(losses), x_sum, head_sum)
+
+
+def _chunk(
+    setup: Setup,
+    head: jax.Array,
+    vocabulary: int,
+    x: jax.Array,
+    targets: jax.Array,
+    scales: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rows' losses, and their scaled gradients for the logits, but for each row's factor."""
+    if setup.is_fused:
+        losses, d_logits, sums = powers.losses_and_gradients(x, head, targets)
+        return losses, d_logits, scales / sums
+    logits = dense_matmul(x, head, setup.logit_dtype)
+    if len(head) > vocabulary:
+        logits = logits.at[:, vocabulary:].set(-jnp.inf)
+    losses, d_logits = setup.row_kernel(logits, targets, scales, setup.cap)
+    return losses, d_logits.astype(x.dtype), jnp.ones_like(scales)
 
 
 def _chunks(logit_bytes: int, d_head: bool) -> int:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops.dispatch import choose, dtype_obstacle
-from pallas_ops.formulas import Formula, Normed, aside, expanded, is_one_vector, noted
+from pallas_ops.formulas import Formula, Normed, aside, expanded, is_one_vector, is_pending, noted
 from pallas_ops.norm import pallas, reference
 from pallas_ops.precision import floats
 
@@ -52,12 +52,15 @@ def rms_norm(
     x = floats(x)
     obstacle = dtype_obstacle(x.dtype) or pallas.width_obstacle(gain.size)
     if choose("norm", implementation, {"pallas": obstacle}) == "pallas":
-        normed, total = pallas.rms_norm(x, residual, gain, float(eps))
+        normed, total, copy = pallas.rms_norm(x, residual, gain, float(eps))
+        normed = noted(normed, copy) if copy else normed
     else:
         total = None if residual is None else x + residual
         normed = reference.rms_norm(x if total is None else total, gain, eps)
     if is_one_vector(x):  # Neither result may need the kernel, if a matvec takes the formula.
         summed = expanded(x) if residual is None else Formula(jnp.add, (expanded(x), residual))
-        normed = noted(normed, Normed(summed, gain.astype(jnp.float32), float(eps)))
         total = None if residual is None else aside(x + residual)
+        if total is not None and is_pending(x):
+            summed = total
+        normed = noted(normed, Normed(summed, gain.astype(jnp.float32), float(eps)))
     return normed if total is None else (normed, total)

@@ -17,6 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.formulas import MOST_INTERLEAVED, Interleaved
 from pallas_ops.mosaic import (
     Index,
     Pipeline,
@@ -85,18 +86,19 @@ class Rows(NamedTuple):
 
 def rms_norm(
     x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float
-) -> tuple[jax.Array, jax.Array | None]:
-    """The normed sum, and with a residual the sum itself."""
+) -> tuple[jax.Array, jax.Array | None, Interleaved | None]:
+    """The normed sum, with a residual the sum itself, and of a few rows a copy for the matvec."""
     matrices = jax.tree.map(lambda array: array.reshape(-1, gain.size), (x, residual))
-    return jax.tree.map(
-        lambda result: result.reshape(x.shape), _norm(eps, *matrices, gain.astype(jnp.float32))
-    )
+    normed, total, copy = _norm(eps, *matrices, gain.astype(jnp.float32))
+    return normed.reshape(x.shape), None if total is None else total.reshape(x.shape), copy
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _forward(
     eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, jax.Array | None, Interleaved | None]:
+    if 1 < len(x) <= MOST_INTERLEAVED and gain.size % 256 == 0:
+        return _forward_interleaving(eps, x, residual, gain)
     rows = Rows.of(x.shape)
     like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
 
@@ -118,7 +120,40 @@ def _forward(
         grid=(len(x) // rows.height,),
         grid_names=("blocks",),
     )
-    return launch(x, residual, gain)
+    normed, total = launch(x, residual, gain)
+    return normed, total, None
+
+
+def _forward_interleaving(
+    eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
+) -> tuple[jax.Array, jax.Array | None, Interleaved]:
+    """A block takes one row, as the slices that the matvec reads."""
+    slices, _, columns = shape = Interleaved.shape_for(*x.shape)
+    vector = math.gcd(8, gain.size // 128)
+    layout = tiled(warps=(4, 1), lanes=(32 * vector // columns, columns // vector), vector=vector)
+
+    def body(x: Ref, residual: Ref, gain: Ref, normed: Ref, total: Ref, copy: Ref) -> None:
+        row = lax.axis_index("rows")
+        values, gains = load(x.at[row], layout).astype(jnp.float32), load(gain, layout)
+        if residual is not None:
+            added = values + load(residual.at[row], layout).astype(jnp.float32)
+            store(total.at[row], rounded := added.astype(total.dtype))
+            values = rounded.astype(jnp.float32)
+        mean = (values * values).sum(axis=1).sum() * (1 / gain.size)
+        result = (values * lax.rsqrt(mean + eps) * gains).astype(normed.dtype)
+        store(copy.at[:, row], result)
+        store(normed.at[row], result)
+
+    like_x = jax.ShapeDtypeStruct((len(x), slices, columns), x.dtype)
+    outputs = like_x, None if residual is None else like_x, jax.ShapeDtypeStruct(shape, x.dtype)
+    launch = kernel(
+        body, name="norm_forward", out_type=outputs, grid=(len(x),), grid_names=("rows",)
+    )
+    normed, total, copy = launch(
+        *jax.tree.map(lambda one: one.reshape(*one.shape[:-1], slices, -1), (x, residual, gain))
+    )
+    total = None if total is None else total.reshape(x.shape)
+    return normed.reshape(x.shape), total, Interleaved(copy)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -171,14 +206,14 @@ def _backward(
 def _forward_saving(
     eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
 ) -> tuple[Any, Any]:
-    normed, total = _forward(eps, x, residual, gain)
-    return (normed, total), (x if total is None else total, gain)
+    normed, total, copy = _forward(eps, x, residual, gain)
+    return (normed, total, copy), (x if total is None else total, gain)
 
 
 def _pullback(
     eps: float, saved: tuple[jax.Array, jax.Array], cotangents: Any
 ) -> tuple[jax.Array | None, ...]:
-    dx, d_gain = _backward(eps, *saved, *cotangents)
+    dx, d_gain = _backward(eps, *saved, *cotangents[:2])
     return dx, None if cotangents[1] is None else dx, d_gain
 
 

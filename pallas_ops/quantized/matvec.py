@@ -6,6 +6,8 @@ the tiles (`products.py`), and the warps' sums meet at the end. That takes about
 weight, so memory bounds the speed, or for a small matrix the launch. While it waits for
 its tiles, a warp can make its part of one vector from a formula (`formulas.py`).
 
+Adapters' thin matrices may ride along, in the first blocks (`riders.py`).
+
 Only the fetching needs Hopper. On other cards, and for a small matrix, each warp loads its tile
 straight into registers, and more warpgroups hide the wait.
 """
@@ -23,7 +25,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_ops.formulas import Formula, Normed
+from pallas_ops.formulas import Formula, Interleaved, Normed
 from pallas_ops.mosaic import (
     Index,
     Pipeline,
@@ -40,6 +42,7 @@ from pallas_ops.mosaic import (
 )
 from pallas_ops.quantized.kinds import KINDS
 from pallas_ops.quantized.products import SUMS, Totals, Vector, add_products, load_operands
+from pallas_ops.quantized.riders import Ride, blocks_of, by_steps, scratch
 from pallas_ops.quantized.tiles import (
     SLICE,
     STEP_TILES,
@@ -53,6 +56,7 @@ from pallas_ops.quantized.weight import QuantizedWeight
 
 STAGES = 2
 MANY_STRIPS = 600  # Fewer than this do not fill the card unless each has two warpgroups.
+MANY_STRIPS_OF_SEVERAL = 264  # Several vectors take more registers, so fewer blocks fit.
 MOST_FUSED_STRIPS = 2560
 MOST_DIRECT_WEIGHTS = 17_000_000  # For fewer, setting up the copies takes longer than they save.
 
@@ -68,9 +72,11 @@ class Plan(NamedTuple):
     is_direct: bool  # It loads its tiles straight into registers.
 
     @classmethod
-    def of(cls, columns: int, strips: int, is_direct: bool = False) -> "Plan":
+    def of(cls, columns: int, strips: int, is_direct: bool = False, vectors: int = 1) -> "Plan":
         span = strip_span(columns)
-        warpgroups = 2 if span > STEP_TILES and strips <= MANY_STRIPS else 1
+        is_crowded = vectors > 1 and not is_direct
+        many = MANY_STRIPS_OF_SEVERAL if is_crowded else MANY_STRIPS
+        warpgroups = 2 if span > STEP_TILES and strips <= many else 1
         if is_direct and warpgroups > 1 and span >= 4 * STEP_TILES:
             warpgroups = 4
         return cls(span, span - pl.cdiv(columns, TILE_COLUMNS), warpgroups, is_direct)
@@ -81,15 +87,17 @@ class Plan(NamedTuple):
         return pl.cdiv(self.span, STEP_TILES)
 
 
-def takes_formula(formula: Vector, weights: Sequence[QuantizedWeight]) -> bool:
+def takes_formula(formula: Vector | Interleaved, weights: Sequence[QuantizedWeight]) -> bool:
     """Every block computes it again, which pays while they are few and nothing needs padding.
 
     In float16 a norm's input might overflow before it is divided.
     """
-    arrays = jax.tree.leaves(formula.x if isinstance(formula, Normed) else formula)
     strips = sum(weight.shape[0] for weight in weights) // STRIP
     columns = weights[0].shape[1]
     is_whole = strip_span(columns) * TILE_COLUMNS == columns
+    if isinstance(formula, Interleaved):
+        return is_whole and len(formula.slices) * SLICE == columns
+    arrays = jax.tree.leaves(formula.x if isinstance(formula, Normed) else formula)
     return is_whole and strips <= MOST_FUSED_STRIPS and all(x.dtype == jnp.bfloat16 for x in arrays)
 
 
@@ -99,17 +107,26 @@ def matvec(
     weights: tuple[QuantizedWeight, ...],
     dtype: DTypeLike,
     is_portable: bool = False,
-    formula: Vector | None = None,
+    formula: Vector | Interleaved | None = None,
+    riders: tuple[jax.Array, ...] = (),
 ) -> list[jax.Array]:
-    """x [vectors, columns] times the transpose of each weight. A formula stands in for x."""
+    """x [vectors, columns] times the transpose of each weight, and then of each rider.
+
+    A formula stands in for x. Riders take one vector only.
+    """
     vectors, columns = x.shape
     padded = pl.next_power_of_2(vectors)
     strips = [pl.cdiv(weight.shape[0], STRIP) for weight in weights]
     is_small = vectors == 1 and sum(strips) * STRIP * columns <= MOST_DIRECT_WEIGHTS
-    plan = Plan.of(columns, sum(strips), is_portable or is_small)
+    plan = Plan.of(columns, sum(strips), is_portable or is_small, vectors)
 
-    def body(xs: list[Ref], weights: tuple[QuantizedWeight, ...], *outs: Ref, **smem: Ref) -> None:
-        strip = lax.axis_index("strips")  # They are numbered through all the matrices.
+    def body(multiplied: Any, riding: Any, outs: Any, rides: Any, dots: Ref, **smem: Ref) -> None:
+        (xs, weights), (vector, riders) = multiplied, riding
+        strip = lax.axis_index("strips")  # They are numbered through all riders and matrices.
+        for rider, out in zip(riders, rides, strict=True):
+            ride = Ride(vector, rider, out, strip, dots, smem["summed"])
+            when((strip >= 0) & (strip < blocks_of(rider)))(ride.run)
+            strip -= blocks_of(rider)
         for x, weight, out, own in zip(xs, weights, outs, strips, strict=True):
             sums = out.at[:, pl.ds(strip * STRIP, STRIP)]
             run = functools.partial(_one_strip, plan, x, weight, sums, strip, **smem)
@@ -119,12 +136,24 @@ def matvec(
     def aligned(array: jax.Array) -> jax.Array:
         return _aligned(jnp.pad(array.reshape(x.shape), ((0, padded - vectors), (0, 0))), plan)
 
-    inputs = jax.tree.map(aligned, formula or x)
+    if isinstance(formula, Interleaved):
+        inputs = formula.slices.reshape(1, -1, TILE_SLICES, padded, SLICE)
+    else:
+        inputs = jax.tree.map(aligned, formula or x)
     by_group = [jax.tree.map(functools.partial(_by_group, weight=one), inputs) for one in weights]
-    like = tuple(jax.ShapeDtypeStruct((padded, own * STRIP), dtype) for own in strips)
+    like = tuple(jax.ShapeDtypeStruct((vectors, own * STRIP), dtype) for own in strips)
     matrices = weights if plan.is_direct else tuple(map(_in_lines, weights))
-    outs = _launch(body, plan, like, sum(strips))(by_group, matrices)
-    return [out[:vectors, : weight.shape[0]] for out, weight in zip(outs, weights, strict=True)]
+    blocks = sum(strips) + sum(map(blocks_of, riders))
+    likes = like, [jax.ShapeDtypeStruct((len(rider),), dtype) for rider in riders]
+    launch = _launch(body, plan, likes, blocks, dots=scratch(plan.warpgroups) if riders else None)
+    outs, rides = launch((by_group, matrices), _for_riding(formula or x, riders))
+    products = [out[:, : weight.shape[0]] for out, weight in zip(outs, weights, strict=True)]
+    return products + [ride[None] for ride in rides]
+
+
+def _for_riding(x: Vector, riders: Sequence[jax.Array]) -> tuple[Vector | None, list[jax.Array]]:
+    vector = jax.tree.map(lambda array: by_steps(array.reshape(1, -1)), x) if riders else None
+    return vector, [by_steps(rider) for rider in riders]
 
 
 @jax.jit
@@ -145,7 +174,9 @@ def chosen_matvec(x: jax.Array, weight: QuantizedWeight, chosen: jax.Array) -> j
     return _launch(body, plan, like, len(x) * strips)(vectors, _in_lines(weight.matrix), chosen)
 
 
-def _launch(body: Callable[..., None], plan: Plan, like: Any, strips: int) -> Callable[..., Any]:
+def _launch(
+    body: Callable[..., None], plan: Plan, like: Any, strips: int, **smem: Any
+) -> Callable[..., Any]:
     return kernel(
         body,
         name="quantized_matvec",
@@ -157,6 +188,7 @@ def _launch(body: Callable[..., None], plan: Plan, like: Any, strips: int) -> Ca
         scratch_types={
             "partial": plgpu.SMEM((plan.warpgroups * STEP_TILES, *SUMS[1:]), jnp.float32),
             "summed": plgpu.Barrier(num_arrivals=plan.warpgroups),
+            **smem,
         },
     )
 
@@ -242,7 +274,14 @@ def _multiply(
 
 
 def _add_up(partial: Ref, out: Ref, x: Vector, columns: int) -> None:
-    """Sum [warps, rows, 8] over the warps, into [vectors, rows]."""
+    """Sum [warps, rows, 8] over the warps, into [vectors, rows], a power of two at a time."""
+    done = 0
+    for count in (count for count in (8, 4, 2, 1) if out.shape[0] & count):
+        _add_up_some(partial, out.at[done : done + count], done, x, columns)
+        done += count
+
+
+def _add_up_some(partial: Ref, out: Ref, first: int, x: Vector, columns: int) -> None:
     vectors = out.shape[0]
     layout = tiled(warps=(max(vectors // 2, 1), 1), lanes=(min(vectors, 2), STRIP), vector=1)
 
@@ -251,7 +290,7 @@ def _add_up(partial: Ref, out: Ref, x: Vector, columns: int) -> None:
         return functools.reduce(jnp.add, (load(own, layout) for own in sums))
 
     scale = lax.rsqrt(total(1) * (1 / columns) + x.eps) if isinstance(x, Normed) else 1
-    store(out, (total(0) * scale).astype(out.dtype))
+    store(out, (total(first) * scale).astype(out.dtype))
 
 
 def _in_lines(weight: QuantizedWeight) -> QuantizedWeight:

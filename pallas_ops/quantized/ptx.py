@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -155,11 +154,11 @@ def add_pairs(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def paired(scales: jax.Array, offsets: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Round both to `dtype`, into one word."""
+    """Round two words of float32 to `dtype`, into one."""
     if is_interpreted():
-        return jnp.stack([scales, offsets], axis=-1).astype(dtype).view(jnp.int32)[..., 0]
-    words = (lax.bitcast_convert_type(floats, jnp.int32) for floats in (scales, offsets))
-    return _on_each_word(f"cvt.rn.{_type(dtype)}x2.f32 $0, $2, $1;", *words)
+        both = jnp.stack([scales, offsets], axis=-1).view(jnp.float32)
+        return both.astype(dtype).view(jnp.int32)[..., 0]
+    return _on_each_word(f"cvt.rn.{_type(dtype)}x2.f32 $0, $2, $1;", scales, offsets)
 
 
 def scale_pairs(levels: jax.Array, terms: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -173,6 +172,22 @@ def scale_pairs(levels: jax.Array, terms: jax.Array, dtype: DTypeLike) -> jax.Ar
     doubled = "mov.b32 ss, {s, s}; mov.b32 oo, {o, o};"
     scaled = f"fma.rn.{_type(dtype)}x2 $0, $1, ss, oo;"
     return _on_each_word(f"{{ {apart} {doubled} {scaled} }}", levels, terms)
+
+
+def scale_pairs_in_float32(
+    levels: jax.Array, scales: jax.Array, offsets: jax.Array, dtype: DTypeLike
+) -> jax.Array:
+    """`scale_pairs`, with a word of float32 for each term."""
+    if is_interpreted():
+        scale, offset = (words[..., None].view(jnp.float32) for words in (scales, offsets))
+        pairs = levels[..., None].view(dtype).astype(jnp.float32)
+        return (pairs * scale + offset).astype(dtype).view(jnp.int32)[..., 0]
+    kind = _type(dtype)
+    apart = ".reg .b16 l, h; .reg .f32 lo, hi; mov.b32 {l, h}, $1;"
+    widened = f"cvt.f32.{kind} lo, l; cvt.f32.{kind} hi, h;"
+    scaled = "fma.rn.f32 lo, lo, $2, $3; fma.rn.f32 hi, hi, $2, $3;"
+    rounded = f"cvt.rn.{kind}x2.f32 $0, hi, lo;"
+    return _on_each_word(f"{{ {apart} {widened} {scaled} {rounded} }}", levels, scales, offsets)
 
 
 def column(words: jax.Array, index: int) -> jax.Array:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,22 +94,24 @@ def add_product(total: Ref, tiles: Tiles, kind: Kind, x: Ref, slot: jax.Array) -
     plgpu.commit_smem()  # Every warp must have read them.
 
 
-def chunks(tiles: Tiles, kind: Kind, dtype: DTypeLike) -> Iterator[jax.Array]:
+def chunks(
+    tiles: Tiles, kind: Kind, dtype: DTypeLike, *, is_exact: bool = False
+) -> Iterator[jax.Array]:
     """The weights of four tiles, one above the other, some columns at a time."""
     words = [ptx.load_interleaved(tiles.codes.at[:, array]) for array in range(kind.bits)]
-    for some in itertools.batched(slices(words, tiles, kind, dtype), CHUNK // SLICE):
+    for some in itertools.batched(slices(words, tiles, kind, dtype, is_exact), CHUNK // SLICE):
         yield ptx.as_operand(some, dtype)
 
 
 def slices(
-    words: Sequence[jax.Array], tiles: Tiles, kind: Kind, dtype: DTypeLike
+    words: Sequence[jax.Array], tiles: Tiles, kind: Kind, dtype: DTypeLike, is_exact: bool = False
 ) -> Iterator[jax.Array]:
     """For each slice of the tiles whose codes are `words`, its weights in pairs.
 
     A level is exact in 16 bits. With an offset it is centred, or the rounding of the scale would
-    count in full beside a small weight.
+    count in full beside a small weight. `is_exact` spends more instructions, to round only once.
     """
-    centre = 2 ** (kind.bits - 1) if kind.terms == 2 else 0
+    centre = 2 ** (kind.bits - 1) if kind.terms == 2 and not is_exact else 0
     terms = []
     for groups in itertools.batched(range(TILE_COLUMNS // kind.group), WORDS[2]):
         eight = range(groups[0], groups[-1] + 1)
@@ -116,14 +119,16 @@ def slices(
         offsets = filled(WORDS, 0, FRAGMENT)
         if kind.terms == 2:
             offsets = kind.offset_sign * group_terms(tiles, kind, 1, eight) + centre * scales
-        terms.append(ptx.paired(scales, offsets, dtype))
+        both = [lax.bitcast_convert_type(floats, jnp.int32) for floats in (scales, offsets)]
+        terms.append(both if is_exact else [ptx.paired(both[0], both[1], dtype)])
 
     start = [filled(WORDS, twice(-excess(kind) - centre, dtype), FRAGMENT, jnp.int32)]
     add = functools.partial(ptx.add_pairs, dtype=dtype)
+    scale: Any = ptx.scale_pairs_in_float32 if is_exact else ptx.scale_pairs
     for index, floats in enumerate(as_floats(words, kind, dtype)):
         group, place = divmod(index * SLICE, kind.group)
         if not place:
-            own = ptx.column(terms[group // WORDS[2]], group % WORDS[2])
+            own = [ptx.column(term, group % WORDS[2]) for term in terms[group // WORDS[2]]]
         # From the largest, so that each sum is exact.
         levels = functools.reduce(add, reversed([*floats, *start * (not kind.levels)]))
-        yield ptx.scale_pairs(levels, own, dtype)
+        yield scale(levels, *own, dtype)

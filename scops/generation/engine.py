@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from model import Transformer
+from model.lora import factors_in
 from scops.errors import UserError
 from scops.generation.adapters import Adapter, Stack
 from scops.generation.batching import (
@@ -281,6 +282,8 @@ class Engine:
             self.release()
             dtype, is_first = jnp.dtype(self.model.dtype), self._runner is None
             ready = jax.device_put(expanded_on_a_cpu(self.variables, dtype, aloud=is_first))
+            if self.model.lora and "lora" in ready:
+                ready = {**ready, "lora": factors_in(ready["lora"], self.model.lora, dtype)}
             self._ready = leaves, ready
         return ready
 

@@ -104,11 +104,14 @@ def decode_steps(
         tokens = jnp.maximum(last, 0)[:, None]  # NOT_FINITE is no id.
         memory, sampled, hidden = _step(setup, variables, memory, now, tokens)
         fed = (tokens[:, 0], hidden[:, 0]) if setup.drafter else ()
-        return (memory, sampled.tokens, starts + batch.blocks.counts), (sampled, fed)
+        # The token before is what it stores, for which the step's end need not wait.
+        stored = sampled._replace(tokens=last)
+        return (memory, sampled.tokens, starts + batch.blocks.counts), (stored, fed)
 
     starts = memory.starts_of(batch)
     first = memory, memory.last[batch.seats], starts
     (memory, last, ends), (sampled, fed) = jax.lax.scan(step, first, length=steps)
+    sampled = sampled._replace(tokens=jnp.concatenate([sampled.tokens[1:], last[None]]))
     if setup.drafter:  # It catches up in one pass, which also shows when to draft again.
         blocks = batch.blocks._replace(starts=starts, counts=ends - starts)
         tokens, hidden = (array.swapaxes(0, 1) for array in fed)

@@ -141,6 +141,8 @@ def next_tokens(
     if allowed is not None:
         bits = (allowed[:, :, None] >> jnp.arange(32) & 1).reshape(len(scores), -1)
         scores = jnp.where(bits[:, : scores.shape[1]], scores, -jnp.inf)
+    if scores is logits and not draws:
+        return _greedy(logits)
     tokens = scores.argmax(axis=-1)
     if draws:
         drawn = _or_zeros(draws.temperature.any(), lambda: _draw(scores, positions, draws))
@@ -178,6 +180,20 @@ def filtered(logits: jax.Array, draws: Draws) -> jax.Array:
     weights = jnp.where(in_top_k, weights, 0)
     in_top_p = levels <= _level_that_reaches(draws.top_p * weights.sum(), levels, weights)
     return jnp.where(in_top_k & in_top_p & (weights >= draws.min_p), -depths, -jnp.inf)
+
+
+def _greedy(logits: jax.Array) -> jax.Array:
+    """`argmax` or NOT_FINITE, by a reduction that leaves no kernel to run after it."""
+
+    def better(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
+        is_left = (left[0] > right[0]) | ((left[0] == right[0]) & (left[1] < right[1]))
+        return jnp.where(is_left, left[0], right[0]), jnp.where(is_left, left[1], right[1])
+
+    tokens = jnp.where(jnp.isfinite(logits), jnp.arange(logits.shape[1]), NOT_FINITE)
+    scores = jnp.where(jnp.isnan(logits), jnp.inf, logits)
+    worst = np.array(-np.inf, scores.dtype), np.array(NOT_FINITE, tokens.dtype)
+    best: jax.Array = jax.lax.reduce((scores, tokens), worst, better, (1,))[1]
+    return best
 
 
 def _draw(logits: jax.Array, positions: jax.Array, draws: Draws) -> jax.Array:

@@ -172,6 +172,12 @@ def _call_work(
             return 2 * choices.pairs * _packed_size(inputs) / choices.experts, nbytes - unread
         case "quantized_matvec":
             return 2 * _packed_size(inputs) * call.outputs[0].dims[0], nbytes
+        case "logit_powers":
+            return 2 * inputs[0].size * inputs[1].dims[0], nbytes
+        case "logit_powers_again":  # It seldom has anything to do.
+            return 0, 0
+        case "fused_matmul" | "gated_matmul" | "gated_matmul_backward":
+            return _fused_flops(kind, inputs, call.outputs[0]), nbytes
         case "quantized_matmul":  # Its output is [splits, tokens, rows].
             return 2 * inputs[0].size * call.outputs[0].dims[2], nbytes
     return 0, nbytes
@@ -196,6 +202,14 @@ def _grouped_work(call: Instruction, inputs: list[Shape], choices: Choices) -> t
         stack = choices.reached * _total([shape for shape in inputs[1:] if len(shape.dims) > 2])
     rows = choices.pairs * (left.dims[-1] + right.dims[-1]) * left.bits / 8
     return 2 * choices.pairs * left.dims[-1] * right.dims[-1], rows + stack
+
+
+def _fused_flops(kind: str, inputs: list[Shape], result: Shape) -> float:
+    """The operands' sizes give the depth of all the terms together."""
+    rows, columns = result.dims
+    columns *= 2 if kind == "gated_matmul" else 1
+    operands = inputs[:-2] if kind == "gated_matmul_backward" else inputs  # less gate and up
+    return 2 * rows * columns * sum(shape.size for shape in operands) / (rows + columns)
 
 
 def _packed_size(inputs: list[Shape]) -> int:

@@ -60,10 +60,14 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: R
                 return f"the output of {faulty[0]}"
         flags = flatten_dict(jax.device_get(backward(weights, frozen, batch)))
     broken = {"/".join(path[:-1]) for path, is_finite in flags.items() if not is_finite}
-    return next(
-        (f"the gradient of {name}" for name in [*layers[::-1], *broken] if name in broken),
-        "the gradient's norm",
-    )
+    turns = {name: turn for turn, name in enumerate(layers)}
+
+    def turn_of(name: str) -> int:
+        """A fused MLP calls none of its projections, which then have its turn."""
+        return turns.get(name, turns.get(name.rpartition("/")[0], -1))
+
+    last = max(sorted(broken), key=turn_of, default=None)
+    return f"the gradient of {last}" if last else "the gradient's norm"
 
 
 def _is_finite(tree: Any) -> jax.Array:

@@ -24,6 +24,13 @@ def probabilities(logits, sampling):
     return np.exp(scores) / np.exp(scores).sum()
 
 
+def test_a_greedy_row_takes_its_first_best_token_unless_that_is_not_finite():
+    inf, nan = np.inf, np.nan
+    logits = np.float32([[1, 3, 3], [-inf, -5, -inf], [9, nan, 1], [9, 1, inf], [-inf] * 3])
+    tokens = draw(logits, np.zeros(5, np.int32), Sampler())
+    assert tokens.tolist() == [1, 1, NOT_FINITE, NOT_FINITE, NOT_FINITE]
+
+
 def by_sorting(logits, sampling):
     """In float64. Tokens that tie are kept or dropped together."""
     weights = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)

@@ -12,7 +12,10 @@ import pytest
 from model import DeltaRuleConfig, KVCache, LoraConfig, ModelConfig, Transformer
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import repeatable
+from pallas_ops.weights import dense, map_packed
 from scops.formats import load_model
+from tests.generation.test_through_kernels import random_weights
+from tests.pallas_ops.conftest import backend  # noqa: F401
 
 CONFIG = ModelConfig(512, 256, 2, 4, 2, 64, 512)
 GGUFS = ["llama-Q4_K_M.gguf", "qwen2-Q5_K_M.gguf", "qwen3-Q6_K.gguf"]
@@ -58,6 +61,26 @@ def with_adapter(loaded):
             lambda leaf: rng.normal(0, 0.02, leaf.shape).astype(np.float32), shapes
         )
     }
+
+
+@pytest.mark.parametrize("remat", REMAT_LEVELS)
+@pytest.mark.parametrize("trained", ["params", "lora"])
+@pytest.mark.parametrize("backend", ["lowered", "gpu"], indirect=True)
+def test_many_rows_take_the_fused_matmuls(backend, trained, remat):  # noqa: F811
+    """Qwen2's projections have biases, and k and v are too narrow for the kernel."""
+    config = dataclasses.replace(CONFIG, architecture="qwen2")
+    lora = LoraConfig(targets=("all", "lm_head"), tokens=(3, 5)) if trained == "lora" else None
+    model = Transformer(config, jnp.float16, "pallas", lora, remat)
+    frozen = {name: random_weights(model, name, 0.05) for name in {"params", trained}}
+    own, batch = map_packed(dense, {trained: frozen.pop(trained)}), packed_batch(2, 512)
+
+    def run(own, model=model):
+        return gradients(model, own, frozen, batch), model.apply(own | frozen, batch[0])
+
+    traced = str(jax.make_jaxpr(run)(own))
+    assert "gated_matmul_backward" in traced and "fused_matmul" in traced
+    exact = model.clone(dtype=jnp.float32, kernels="xla", remat="none")
+    backend.check(run, (own,), lambda: jax.jit(run, static_argnums=1)(own, exact), 1e-2)
 
 
 def test_a_training_step_lowers_to_our_kernels():

@@ -7,6 +7,7 @@ import pytest
 
 from pallas_ops import cache_attention
 from pallas_ops.cache_attention import one_token, paged_attention, splits
+from pallas_ops.formulas import Interleaved
 
 every_backend = pytest.mark.parametrize(
     "backend", ["xla", "lowered", "interpreted", "gpu", "triton"], indirect=True
@@ -133,28 +134,55 @@ def test_one_token_is_turned_stored_and_attended(
     backend, monkeypatch, position, heads, dim, turned, window, is_split
 ):
     monkeypatch.setattr(one_token, "SHORT_CACHE", 0 if is_split else 384)
-    if backend.name == "interpreted" and is_split:  # Blocks read, and hide, what another writes.
+    check_run(backend, 1, position, heads, dim, turned, window, is_racy=is_split)
+
+
+@pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("tokens", "position", "heads", "dim", "turned", "window"),
+    [
+        (5, 190, 4, 128, 128, None),
+        pytest.param(8, 0, 2, 64, 16, None, marks=pytest.mark.slow),
+        pytest.param(4, 127, 2, 256, 64, 100, marks=pytest.mark.slow),
+        pytest.param(3, 63, 2, 64, 64, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_of_tokens_is_turned_stored_and_attended(
+    backend, tokens, position, heads, dim, turned, window
+):
+    check_run(backend, tokens, position, heads, dim, turned, window, is_racy=True)
+
+
+def check_run(backend, tokens, position, heads, dim, turned, window, is_racy):
+    if backend.name == "interpreted" and is_racy:  # Blocks read, and hide, what another writes.
         backend = dataclasses.replace(backend, detects_races=False)
     rng = np.random.default_rng(0)
-    q, k, v = (rng.normal(size=(count, dim)).astype(jnp.bfloat16) for count in (heads, 2, 2))
+    q, k, v = (rng.normal(size=(tokens, n, dim)).astype(jnp.bfloat16) for n in (heads, 2, 2))
     keys, values = rng.normal(size=(2, 9, 2, 64, dim)).astype(jnp.bfloat16)
-    pages, angles = rng.permutation(9)[:6].astype(np.int32), rng.uniform(0, 6, turned // 2)
+    pages = rng.permutation(9)[:6].astype(np.int32)
+    angles, starts = rng.uniform(0, 6, (tokens, turned // 2)), position + np.arange(tokens)
 
     def turn(x):
-        first, second, rest = np.split(np.float64(x), [turned // 2, turned], axis=1)
-        pairs = (first + 1j * second) * np.exp(1j * angles)
-        return np.hstack([pairs.real, pairs.imag, rest])
+        first, second, rest = np.split(np.float64(x), [turned // 2, turned], axis=2)
+        pairs = (first + 1j * second) * np.exp(1j * angles[:, None])
+        return np.dstack([pairs.real, pairs.imag, rest])
 
     def float64():
         pools, out = np.float64([keys, values]), np.zeros(q.shape)
-        pools[:, pages[position // 64], :, position % 64] = turn(k), v
-        for head, query in enumerate(turn(q)):
-            own = pools[:, pages, head * 2 // heads].reshape(2, -1, dim)[:, : position + 1]
-            seen_keys, seen_values = own[:, -(window or 384) :]
-            weights = np.exp(seen_keys @ query / dim**0.5)
-            out[head] = weights / weights.sum() @ seen_values
+        for token, at in enumerate(starts):
+            pools[:, pages[at // 64], :, at % 64] = turn(k)[token], v[token]
+            for head, query in enumerate(turn(q)[token]):
+                own = pools[:, pages, head * 2 // heads].reshape(2, -1, dim)[:, : at + 1]
+                seen_keys, seen_values = own[:, -(window or 384) :]
+                weights = np.exp(seen_keys @ query / dim**0.5)
+                out[token, head] = weights / weights.sum() @ seen_values
         return out, *pools
 
+    def attend(*arguments):
+        out, *pools = one_token.attend(*arguments, window=window)
+        return (out.rows(tokens) if isinstance(out, Interleaved) else out).reshape(q.shape), *pools
+
     token = one_token.Token(q, k, v, np.float32(np.cos(angles)), np.float32(np.sin(angles)))
-    arguments = token, keys, values, pages[None], np.int32([position])
-    backend.check(functools.partial(one_token.attend, window=window), arguments, float64, 4e-3)
+    arguments = token, keys, values, np.tile(pages, (tokens, 1)), np.int32(starts)
+    upcoming = np.zeros((1000, 4, 16, 8), np.int32)
+    backend.check(attend, (*arguments, upcoming), float64, 4e-3)

@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 
 from pallas_ops import cross_entropy, linear_cross_entropy
-from pallas_ops.cross_entropy import token_log_probs
+from pallas_ops.cross_entropy import powers, token_log_probs
 
 
-def check(backend, rows, vocabulary, dtype, tolerance, loss_scale=1.0):
+def check(backend, rows, vocabulary, dtype, tolerance, loss_scale=1.0, width=64, edit=None):
     rng = np.random.default_rng(0)
     x, head = (
-        rng.normal(size=(rows, 64)).astype(dtype),
-        rng.normal(0, 0.1, (vocabulary, 64)).astype(dtype),
+        rng.normal(size=(rows, width)).astype(dtype),
+        rng.normal(0, 0.1, (vocabulary, width)).astype(dtype),
     )
     targets, mask = rng.integers(vocabulary, size=rows), np.arange(rows) % 3 != 1
     targets[0], targets[-1], targets[1] = 0, vocabulary - 1, -100
+    if edit:
+        edit(x, head, targets)
 
     def scaled_loss(x, head, targets, mask):
         return loss_scale * linear_cross_entropy(
@@ -44,6 +46,28 @@ def check(backend, rows, vocabulary, dtype, tolerance, loss_scale=1.0):
 )
 def test_value_and_gradients(backend, vocabulary, dtype, tolerance):
     check(backend, 3, vocabulary, dtype, tolerance, loss_scale=64.0)
+
+
+def far_from_zero(x, head, targets):
+    """All logits of one row would overflow and of another vanish. Two rows have a towering one."""
+    head[:, 0], x[:, 0] = 1, 0
+    x[2:4, 0] = 200, -200
+    x[5:7] = 300 * head[targets[5]] * (np.arange(x.shape[1]) > 0)
+
+
+@pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
+@pytest.mark.parametrize("edit", [None, far_from_zero])
+def test_for_many_rows_the_softmax_is_the_products_epilogue(backend, edit, monkeypatch):
+    monkeypatch.setattr(powers, "LEAST_ROWS", 256)
+    monkeypatch.setattr(cross_entropy.pallas, "losses_and_gradients", None)
+    rows, vocabulary = (2304, 4224) if backend.name == "gpu" else (256, 256)
+    check(backend, rows, vocabulary, jnp.bfloat16, 5e-3, edit=edit)
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+def test_the_epilogue_at_a_real_size_in_uneven_chunks(backend, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", 2**27)
+    check(backend, 2304, 50304, jnp.bfloat16, 5e-3, width=768)
 
 
 @pytest.mark.parametrize("backend", ["xla"], indirect=True)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from model.feed_forward import swiglu
 from pallas_ops import QuantizedWeight, dispatch, fp8
 from pallas_ops.weights import matmuls
 from scops.runtime import CUBLAS_ONLY
@@ -58,6 +59,54 @@ def test_both_passes_multiply_rounded_operands_at_any_magnitude(x_std, dy_std):
         assert (y.dtype, d_weight.dtype) == (jnp.bfloat16, weight.dtype)
 
 
+@pytest.mark.parametrize(("dy_std", "outlier"), [(1, 1), (1e-12, 1), (1e6, 100)])
+def test_an_mlps_loose_bound_loses_nothing(dy_std, outlier):
+    """Apart, the matmuls scale each gradient by its largest value."""
+    x, dy = normal(0, 75, 256), normal(1, 75, 256, std=dy_std)
+    gate, up, down = (normal(seed, 256, 256, std=0.1) for seed in (2, 3, 4))
+    arguments = x, gate, up, down.at[0, 0].multiply(outlier)
+
+    def apart(x, gate, up, down):
+        return fp8.matmuls(swiglu(*fp8.matmuls(x, [gate, up])), [down])[0]
+
+    def results(mlp):
+        y, pull_back = jax.vjp(mlp, *arguments)
+        return y, *pull_back(dy)
+
+    together = results(lambda x, *weights: fp8.gated_mlp(swiglu, x, weights))
+    for result, expected in zip(together, results(apart), strict=True):
+        assert error(result, np.float64(expected)) < BFLOAT16
+
+
+@pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_the_kernel_casts_as_numpy_does_both_ways_round(backend, dtype):
+    x, y = normal(0, 128, 192), normal(1, 128, 192)
+    codes = [(np.float32(z) * factor).astype(dtype) for z, factor in ((x, 32), (-y, 0.25))]
+
+    def cast(x, y):
+        return fp8.pallas.cast(lambda x, y: (x, -y), (x, y), jnp.float32([32, 0.25]), dtype)
+
+    backend.check(cast, (x, y), lambda: [(np.float64(z), np.float64(z).T) for z in codes], 0)
+
+
+@pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
+def test_an_mlp_through_the_kernel_gives_what_xla_does(backend):
+    """A few of the gate's gradients round the other way."""
+    x, dy = normal(0, 128, 64), normal(1, 128, 64)
+    weights = [normal(2, 192, 64, std=0.1), normal(3, 192, 64, std=0.1), normal(4, 64, 192)]
+
+    def results(x, weights, implementation="pallas"):
+        mlp = functools.partial(fp8.gated_mlp, swiglu, implementation=implementation)
+        y, pull_back = jax.vjp(mlp, x, weights)
+        return y, *pull_back(dy)
+
+    def through_xla():
+        return jax.tree.map(np.float64, jax.jit(results, static_argnums=2)(x, weights, "xla"))
+
+    backend.check(results, (x, weights), through_xla, 0.02)
+
+
 def test_a_packed_weight_is_rounded_from_its_exact_values():
     weight, (_, values) = packed("Q4_K", 80, 256), random_weight("Q4_K", 80, 256)
     x, dy = normal(0, 40, 256), normal(1, 40, 80)
@@ -84,8 +133,9 @@ def test_products_of_another_dtype_are_refused():
         fp8.matmuls(normal(0, 16, 64), [normal(1, 64, 64)], dtype=jnp.float32)
 
 
-def test_zeros_stay_zeros_and_no_fault_is_hidden():
-    x, weights, dys = normal(0, 16, 64), [normal(1, 64, 64)], [normal(2, 16, 64)]
+@pytest.mark.parametrize("rows", [16, 64])
+def test_zeros_stay_zeros_and_no_fault_is_hidden(rows):
+    x, weights, dys = normal(0, rows, 64), [normal(1, 64, 64)], [normal(2, rows, 64)]
     run = jax.jit(both_passes)
     assert not any(np.any(result) for result in jax.tree.leaves(run(x * 0, weights, [x * 0])))
     for fault in np.inf, np.nan:

@@ -10,7 +10,7 @@ import pytest
 from model.feed_forward import swiglu
 from pallas_ops import QuantizedWeight, quantized_matmul, rms_norm
 from pallas_ops.formulas import elementwise, formula_of
-from pallas_ops.quantized import matmul, matvec, quantized_matmuls
+from pallas_ops.quantized import expansion, matmul, matvec, quantized_matmuls
 from pallas_ops.quantized.kinds import KINDS
 from tests.pallas_ops.random_ggml import abstract_weight, file_bytes, packed, random_weight
 
@@ -146,6 +146,90 @@ def test_a_formula_runs_as_the_prologue(backend):
         assert "norm_forward/" not in jax.jit(run).lower(*arguments).compile().as_text()
 
 
+mosaic_backends = pytest.mark.parametrize(
+    "backend",
+    ["lowered", "interpreted", slow("interpreted portable"), "gpu", "gpu portable"],
+    indirect=True,
+)
+
+
+@mosaic_backends
+@pytest.mark.parametrize(
+    ("prologue", "columns", "ranks", "dtype"),
+    [
+        ("norm", 2048, [8, 3], jnp.bfloat16),
+        slow("norm", 4096, [16, 16], jnp.bfloat16),
+        slow("swiglu", 2816, [1, 6], jnp.bfloat16),
+        slow("norm", 256, [32, 20], jnp.float16),
+    ],
+)
+def test_adapters_ride_along(backend, prologue, columns, ranks, dtype):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(0, 3, (2, 1, columns)).astype(dtype)
+    gain = rng.normal(size=columns).astype(np.float32)
+    kinds = "Q4_K", "IQ4_XS"  # These are launched apart.
+    riders = [
+        rng.normal(0, 0.02, (rank, columns)).astype(dtype if index else np.float32)
+        for index, rank in enumerate(ranks)
+    ]
+
+    def run(x, y, gain, weights, riders):
+        normed, _ = rms_norm(x, gain, residual=y, implementation="xla")
+        z = normed if prologue == "norm" else swiglu(x, y)
+        return quantized_matmuls(z, weights, implementation=backend.implementation, riders=riders)
+
+    def float64():
+        x64, y64 = np.float64(x), np.float64(y)
+        normed = (x64 + y64) / np.sqrt(np.mean((x64 + y64) ** 2)) * gain
+        z = normed if prologue == "norm" else x64 / (1 + np.exp(-x64)) * y64
+        products = [z @ random_weight(kind, 32, columns)[1].T for kind in kinds]
+        return products + [z @ np.float64(rider).T for rider in riders]
+
+    weights = [packed(kind, 32, columns) for kind in kinds]
+    tolerance = 6e-3 if dtype == jnp.bfloat16 else 1e-3
+    backend.check(run, (x, y, gain, weights, riders), float64, tolerance)
+
+
+@pytest.mark.parametrize("backend", [slow("interpreted"), "gpu"], indirect=True)
+def test_riders_have_gradients(backend):
+    rng = np.random.default_rng(0)
+    x, rider = (rng.normal(size=(rows, 256)).astype(jnp.bfloat16) for rows in (1, 8))
+
+    def total(x, rider, weight):
+        products = quantized_matmuls(x, [weight], implementation="pallas", riders=[rider])
+        return sum(product.astype(jnp.float32).sum() for product in products)
+
+    def float64():
+        rows = np.vstack([random_weight("Q4_K", 16, 256)[1], np.float64(rider)])
+        return rows.sum(0, keepdims=True), np.tile(np.float64(x), (8, 1))
+
+    arguments = x, rider, packed("Q4_K", 16, 256)
+    backend.check(jax.grad(total, (0, 1)), arguments, float64, 6e-3)
+
+
+@mosaic_backends
+@pytest.mark.parametrize(("vectors", "columns"), [(5, 1024), slow(2, 1280), slow(3, 4096)])
+def test_a_norm_lays_a_few_vectors_out_for_the_matvec(backend, vectors, columns):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(0, 3, (2, vectors, 1, columns)).astype(jnp.bfloat16)
+    gain = rng.normal(size=columns).astype(np.float32)
+
+    def run(x, y, gain, weight):
+        normed, total = rms_norm(x, gain, residual=y, implementation="pallas")
+        return (
+            normed,
+            total,
+            quantized_matmul(normed, weight, implementation=backend.implementation),
+        )
+
+    def float64():
+        total = np.float64(x) + np.float64(y)
+        normed = total / np.sqrt(np.mean(total**2, axis=-1, keepdims=True)) * gain
+        return normed, total, normed @ random_weight("Q4_K", 32, columns)[1].T
+
+    backend.check(run, (x, y, gain, packed("Q4_K", 32, columns)), float64, 6e-3)
+
+
 def test_a_formula_is_lost_once_its_result_is_changed():
     def trace(x):
         gated = swiglu(x, x)
@@ -265,6 +349,24 @@ def test_many_rows_and_their_gradient(backend, kind, rows, columns):
 
     expected = x.astype(np.float64) @ dense.T, dy.astype(np.float64) @ dense
     backend.check(value_and_gradient, (x, dy, packed(kind, rows, columns)), lambda: expected, 5e-3)
+
+
+def check_expansion(backend, kind, rows, columns, dtype=jnp.bfloat16):
+    rounded = np.float64(random_weight(kind, rows, columns)[1].astype(dtype))
+    weight = packed(kind, rows, columns)
+    backend.check(lambda weight: expansion.expand(weight, dtype), (weight,), lambda: rounded, 0)
+
+
+@pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
+@pytest.mark.parametrize(("kind", "dtype"), [("Q4_K", jnp.bfloat16), ("Q6_K", jnp.float16)])
+def test_an_expanded_weight_is_ggmls_rounded_once(backend, kind, dtype):
+    check_expansion(backend, kind, 128, 256, dtype)
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_type_expands(backend, kind):
+    check_expansion(backend, kind, 192, 768)
 
 
 def test_the_backward_pass_keeps_only_the_packed_weight():
