@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.pallas import next_power_of_2
 
 MOST_INTERLEAVED = 8  # vectors
 INTERLEAVED_COLUMNS = 16
@@ -52,7 +53,7 @@ class Interleaved:
 
     @staticmethod
     def shape_for(vectors: int, columns: int) -> tuple[int, int, int]:
-        return columns // INTERLEAVED_COLUMNS, 1 << (vectors - 1).bit_length(), INTERLEAVED_COLUMNS
+        return columns // INTERLEAVED_COLUMNS, next_power_of_2(vectors), INTERLEAVED_COLUMNS
 
     def rows(self, vectors: int) -> jax.Array:
         return self.slices[:, :vectors].swapaxes(0, 1).reshape(vectors, -1)

@@ -256,16 +256,12 @@ class Block(NamedTuple):
         turns = lax.div(end, self.step_keys) - lax.div(first, self.step_keys)
         return lax.div(turns - turn + self.stride - 1, self.stride)
 
-    def locate(self, position: jax.Array, turn: jax.Array) -> tuple[jax.Array, ...]:
-        """The position, page and slot at which a turn starts. The first has the earliest key."""
-        page = self.keys.shape[2]
-        start = (lax.div(self.earliest(position), self.step_keys) + turn) * self.step_keys
-        own = self.pages[0, jnp.minimum(lax.div(start, page), self.pages.shape[1] - 1)]
-        return start, own, lax.rem(start, page)
-
     def read(self, kv_head: jax.Array, position: jax.Array, turn: jax.Array) -> Step:
-        height, earliest = self.shape[0], self.earliest(position)
-        start, own, slot = self.locate(position, turn)
+        """The keys of a turn, counted from the first that the token sees."""
+        height, page, earliest = self.shape[0], self.keys.shape[2], self.earliest(position)
+        start = (lax.div(earliest, self.step_keys) + turn) * self.step_keys
+        own = self.pages[0, jnp.minimum(lax.div(start, page), self.pages.shape[1] - 1)]
+        slot = lax.rem(start, page)
         rows = range(0, self.step_keys, height)
         slots = [pl.ds(slot + row, height) for row in rows]
         places = [self.offsets() + (start + row) for row in rows]

@@ -26,7 +26,6 @@ from pallas_ops.fused.worker import CHUNK, DEPTH, Plan, Term, Worker
 from pallas_ops.mosaic import Ref, kernel, load, spread, store
 from pallas_ops.precision import contract
 
-COLUMNS = VOCABULARY_UNIT  # of a tile. So no head that it takes is ever padded.
 SAFE_MAXIMUM = 50  # Within this of zero, no power that counts leaves the range, nor any sum.
 
 
@@ -39,7 +38,8 @@ class Powers(NamedTuple):
 
 
 def takes(x: jax.Array, head: jax.Array) -> bool:
-    is_even = not (len(x) % UNIT or x.shape[1] % DEPTH or len(head) % COLUMNS)
+    """No head that it takes is padded, and each is whole tiles."""
+    is_even = not (len(x) % UNIT or x.shape[1] % DEPTH or len(head) % VOCABULARY_UNIT)
     return is_even and len(x) >= LEAST_ROWS and x.dtype == jnp.bfloat16
 
 
@@ -84,7 +84,7 @@ def _powers(
     )
     if unshifted is None:
         values = jax.ShapeDtypeStruct((len(x), len(head)), x.dtype)
-        by_tile = jax.ShapeDtypeStruct((len(head) // COLUMNS, len(x)), jnp.float32)
+        by_tile = jax.ShapeDtypeStruct((len(head) // plan.columns, len(x)), jnp.float32)
         like = Powers(values, by_tile, by_tile)
         return launch(name="logit_powers", out_type=[like])(*inputs)[0]
     in_place = jax.tree.map(jax.new_ref, unshifted)
@@ -100,7 +100,7 @@ def _finish_tile(
     start: jax.Array,
     multiply: Callable[[], jax.Array],
 ) -> None:
-    rows, tile = pl.ds(top, worker.plan.rows), lax.div(start, COLUMNS)
+    rows, tile = pl.ds(top, worker.plan.rows), lax.div(start, worker.width)
     target, shift = (load(array.at[rows], TILE.reduce(1)) for array in by_row)
     logits = multiply()
     store(out.maxima.at[tile, rows], logits.max(axis=1))

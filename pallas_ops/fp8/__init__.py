@@ -1,8 +1,8 @@
 """Matmuls in fp8, for both passes of training. cuBLAS multiplies.
 
 Inputs and weights are e4m3, and gradients e5m2. Each matrix has one scale: a power of two, from
-its largest value as it is now. So nothing is clipped, no state is kept, and only values that
-underflow depend on what else is in the batch.
+its largest value as it is now, or a bound on that. So nothing is clipped, no state is kept, and
+only values that underflow depend on what else is in the batch.
 """
 
 from __future__ import annotations

@@ -15,18 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.formulas import Normed, evaluate
-from pallas_ops.mosaic import (
-    Ref,
-    filled,
-    load,
-    meet,
-    store,
-    tiled,
-    when,
-)
+from pallas_ops.mosaic import Ref, filled, load, meet, store, tiled, when
 from pallas_ops.quantized.products import Vector
+from pallas_ops.quantized.strips import WARPS
 
-WARPS = 4
 MOST_RANKS = 4  # of a block. More would take registers, and with them the matvec's resident blocks.
 
 
