@@ -184,9 +184,13 @@ def _call_work(
 
 
 def _cache_work(arrays: list[Shape], sight: Sight, rows: int) -> tuple[float, float]:
-    """Of the visible keys and values alone. A kernel that writes the pools also returns them."""
-    pool = max(arrays, key=lambda shape: shape.size)
-    others = _total([shape for shape in arrays if shape != pool])
+    """Of the visible keys and values alone. A kernel that writes the pools also returns them.
+
+    Only arrays of heads count. A matrix that it prefetches counts for the matvec that reads it.
+    """
+    heads = [shape for shape in arrays if shape.dims[-1:] == (sight.config.head_dim,)]
+    pool = max(heads, key=lambda shape: shape.size)
+    others = _total([shape for shape in heads if shape != pool])
     per_head = rows * sight.keys * sight.config.head_dim
     read = 2 * sight.config.kv_heads * per_head * pool.bits / 8
     return 4 * sight.config.heads * per_head, read + others

@@ -19,6 +19,8 @@ ENTRY %main () -> f32[] {{
   %token = bf16[4,64] parameter(2)
   %own = bf16[2,64] parameter(3)
   %pool = bf16[40,2,64,64] parameter(4)
+  %codes = s32[4096,4,16,8] parameter(5)
+  %terms = s8[4096,16,16] parameter(6)
   %call = {call}, custom_call_target="mosaic_gpu_v2", metadata={{op_name="{scope}"}}
 }}
 """
@@ -55,6 +57,7 @@ def test_training_counts_the_visible_scores(kernel, layer, window, is_packed):
     [
         ("bf16[3,8,2,64] custom-call(%tiles, %pool, %pool)", 3, 2 * 3 * 8 * 2 * 64),
         (f"(bf16[4,64], {POOL}, {POOL}) custom-call(%token, %own, %own, %pool, %pool)", 1, 12 * 64),
+        (f"(bf16[4,64], {POOL}) custom-call(%token, %codes, %terms, %pool)", 1, 8 * 64),
     ],
 )
 def test_decoding_counts_the_visible_part_of_the_cache(layer, keys, call, rows, others):
