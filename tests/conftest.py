@@ -55,6 +55,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each program that JAX keeps has memory mappings, and past 65,530 Linux refuses more.
+
+    The worker then crashes. One file of tests can add 10,000.
+    """
+    yield
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
+        importlib.import_module("jax").clear_caches()
+        gc.collect()
+
+
 def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
