@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from model.config import ModelConfig
 from model.layers import Layer, Linear, project
+from model.watching import is_watched
 from pallas_ops import fp8, fused
 from pallas_ops.formulas import elementwise, is_one_vector
 from pallas_ops.fused import Gating
@@ -43,7 +44,7 @@ def _as_one_op(x: jax.Array, gated: Gating, *layers: Linear) -> Callable[..., ja
     """The same MLP with its gate inside the matmuls or their casts, if there is an op for that."""
     spec = layers[0].spec
     implementation = spec.kernels.implementation("fused")
-    if any(layer.biased or layer.keeps_adapter_apart for layer in layers):
+    if any(layer.biased or layer.keeps_adapter_apart or is_watched(layer) for layer in layers):
         return None
     matrices = [layer.adapted for layer in layers]
     if spec.fp8 and all(fp8.is_wide(one.weight) and not one.rank for one in matrices):

@@ -7,11 +7,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.linen.module import _global_interceptor_stack as interceptors
 
 from model.experts import ROUTING
 from model.offloading import CannotOffloadError, offloaded
 from model.sharding import is_sharded, paced
+from model.watching import is_watched
 
 
 def layer_calls(
@@ -26,9 +26,9 @@ def layer_calls(
     scope = layers[0].scope
     assert scope
     is_routing = scope.mutable == ROUTING  # That alone is handed on from a shared trace.
-    is_watched = (scope.mutable and not is_routing) or scope.rngs or interceptors
-    is_shared = (offloads or isinstance(x, jax.core.Tracer)) and not is_watched
-    if offloads and is_watched:
+    is_apart = (scope.mutable and not is_routing) or scope.rngs or is_watched(layers[0])
+    is_shared = (offloads or isinstance(x, jax.core.Tracer)) and not is_apart
+    if offloads and is_apart:
         raise CannotOffloadError("remat=offload takes no mutable collections, keys or interceptors")
     variables = [layer.variables for layer in layers] + [{}]
     if not is_shared and not is_sharded(variables):

@@ -51,3 +51,23 @@ def test_an_interceptor_changes_only_the_layer_that_it_names(model, variables):
     zeroed["params"]["layers_3"]["mlp"]["down_proj"]["weight"] = jnp.zeros((16, 32))
     np.testing.assert_allclose(intercepted, logits(model, zeroed), atol=1e-6)
     assert not np.allclose(intercepted, logits(model, variables), atol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{"fp8": True}, {"kernels": "pallas"}], ids=str)
+def test_an_mlp_that_could_be_one_op_still_shows_its_projections(options):
+    model = Transformer(ModelConfig(32, 256, 1, 4, 4, 64, 512), jnp.bfloat16, **options)
+    variables = jax.eval_shape(model.initial_variables, jax.random.key(0))
+    tokens, seen = np.zeros((1, 1024), np.int32), set()
+
+    def watch(call, args, kwargs, context):
+        seen.add((context.module.name, context.method_name))
+        return call(*args, **kwargs)
+
+    with nn.intercept_methods(watch):
+        jax.eval_shape(lambda variables: model.apply(variables, tokens), variables)
+    assert {("gate_proj", "finish"), ("down_proj", "__call__")} <= seen
+
+    _, sown = jax.eval_shape(
+        lambda variables: model.apply(variables, tokens, capture_intermediates=True), variables
+    )
+    assert "down_proj" in sown["intermediates"]["layers_0"]["mlp"]
