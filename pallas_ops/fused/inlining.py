@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
 
 def _sigmoid(x: jax.Array) -> jax.Array:
@@ -22,6 +22,10 @@ def inlined(function: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]
     """The leaves of `function(*arrays)`, with those primitives replaced."""
     with jax.disable_jit():  # So that no primitive hides in a call.
         traced = jax.make_jaxpr(function)(*arrays)
+    return _evaluate(traced, *arrays)
+
+
+def _evaluate(traced: ClosedJaxpr, *arrays: jax.Array) -> list[jax.Array]:
     jaxpr = traced.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arrays], strict=True))
 
@@ -30,8 +34,10 @@ def inlined(function: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]
 
     for step in jaxpr.eqns:
         [result], inputs = step.outvars, map(read, step.invars)
-        stand_in = STAND_INS.get(step.primitive.name)
-        values[result] = (
-            stand_in(*inputs) if stand_in else step.primitive.bind(*inputs, **step.params)
-        )
+        if step.primitive.name == "custom_jvp_call":  # such as ReLU
+            [values[result]] = _evaluate(step.params["call_jaxpr"], *inputs)
+        elif stand_in := STAND_INS.get(step.primitive.name):
+            values[result] = stand_in(*inputs)
+        else:
+            values[result] = step.primitive.bind(*inputs, **step.params)
     return [read(result) for result in jaxpr.outvars]

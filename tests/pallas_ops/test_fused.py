@@ -1,5 +1,7 @@
 """Matmuls with adapters and the gated MLP, and their gradients, against PyTorch in float64."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,10 @@ from tests.pallas_ops.random_ggml import random_weight
 pytestmark = pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
 
 SCALE = 1.5
+
+
+def reglu(gate, up):
+    return jax.nn.relu(gate) * up
 
 
 def matrix(rng, outputs, inputs, rank, kind, dtype):
@@ -69,11 +75,11 @@ def check_mlp(backend, gating, rows, width, ffn_width, ranks, **options):
         return [fused.gated_mlp(gating, x, *matrices)]
 
     def theirs(x, matrices):
-        from torch.nn.functional import gelu, silu
+        from torch.nn.functional import gelu, relu, silu
 
         gate, up, down = matrices
-        activated = silu(x @ gate.T) if gating is swiglu else gelu(x @ gate.T, approximate="tanh")
-        return [(activated * (x @ up.T)) @ down.T]
+        activations = {swiglu: silu, geglu: partial(gelu, approximate="tanh"), reglu: relu}
+        return [(activations[gating](x @ gate.T) * (x @ up.T)) @ down.T]
 
     shapes = [(ffn_width, width)] * 2 + [(width, ffn_width)]
     check(backend, ours, theirs, rows, shapes, ranks, **options)
@@ -89,6 +95,10 @@ def test_a_dense_mlp(backend):
 
 def test_an_mlp_with_adapters(backend):
     check_mlp(backend, geglu, 256, 256, 256, [16, 16, 16], dtype=jnp.float16)
+
+
+def test_a_gate_with_a_derivative_of_its_own(backend):
+    check_mlp(backend, reglu, 256, 256, 256, [0, 0, 0])
 
 
 @pytest.mark.parametrize("rows", [2304, 4096])
