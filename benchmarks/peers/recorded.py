@@ -31,7 +31,7 @@ def _matvec(*microseconds: float) -> dict[str, float]:
 
 RECORDED: dict[str, dict[str, float]] = {
     "cuDNN in PyTorch": _attention([346, 401, 618, 606], [255, 317, 472, 541]),
-    "cuDNN in JAX": _attention([266, 335, 532, 579, 453], [215, 277, 436, 536, 292]),
+    "cuDNN in JAX": _attention([266, 335, 532, 579, 458], [215, 277, 436, 536, 292]),
     "FlashAttention-2": _attention([215, 250, 319, 337], [186, 216, 287, 313]),
     # These two are as QwenLM/FlashQLA publishes them, from an H200.
     "FLA on an H200": {"delta_rule/8192/forward": 0.47, "delta_rule/8192/both": 1.91},
@@ -46,7 +46,7 @@ RECORDED: dict[str, dict[str, float]] = {
     "cuBLAS bf16": _matvec(16.0, 82.2, 44.2),
     "torch.compile": _training("124m", 514_700, 28.4) | _training("1b", 65_100, 40.5),
     "plain JAX": _training("124m", 466_500, 38.2) | _training("1b", 64_100, 46.5),
-    "transformers": _training("experts", 150_000, 28.9),
+    "transformers": _training("experts", 150_100, 28.9),
     "TRL": {"grpo/8b/step": 59.6, "grpo/8b/memory": 21.7},
     "Unsloth": _training("qlora", 10_660, 8.0)
     | _training("qlora-auto", 10_660, 8.0)

@@ -1,7 +1,7 @@
 """Many adapters as one, so that their rows share a batch.
 
-Their ranks stand side by side, and each row sees only its own adapter's. The cost is that of one
-adapter with all the ranks.
+Their ranks stand side by side, and each row sees only its own adapter's. The arithmetic is that of
+one adapter with all the ranks.
 """
 
 from collections.abc import Mapping
