@@ -9,6 +9,7 @@ import pytest
 
 from model.feed_forward import geglu, swiglu
 from pallas_ops import QuantizedWeight, fused
+from tests.conftest import oracle
 from tests.pallas_ops.random_ggml import random_weight
 
 pytestmark = pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
@@ -50,8 +51,8 @@ def check(backend, ours, theirs, rows, shapes, ranks, kind="dense", dtype=jnp.bf
         dx, gradients = pull_back(dys)
         return ours(x, matrices), ys, dx, trained((d.weight, d.a, d.b) for d in gradients)
 
-    def oracle():
-        torch = pytest.importorskip("torch")
+    def float64():
+        torch = oracle("torch")
         x64, parts = jax.tree.map(
             lambda array: torch.tensor(np.float64(array), requires_grad=True), (x, values)
         )
@@ -60,7 +61,7 @@ def check(backend, ours, theirs, rows, shapes, ranks, kind="dense", dtype=jnp.bf
         gradients = torch.autograd.grad(ys, [x64, *trained(parts)], cotangents)
         return [tensor.detach().numpy() for tensor in (*ys, *ys, *gradients)]
 
-    backend.check(run, (x, matrices, dys), oracle, 8e-3 if dtype == jnp.bfloat16 else 1e-3)
+    backend.check(run, (x, matrices, dys), float64, 8e-3 if dtype == jnp.bfloat16 else 1e-3)
 
 
 def check_matmuls(backend, *arguments, **options):
