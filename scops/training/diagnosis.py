@@ -63,7 +63,7 @@ def first_non_finite(step: Step, weights: Variables, frozen: Variables, batch: R
     turns = {name: turn for turn, name in enumerate(layers)}
 
     def turn_of(name: str) -> int:
-        """A fused MLP calls none of its projections, which then have its turn."""
+        """Routed experts call none of their projections, which then have their parent's turn."""
         return turns.get(name, turns.get(name.rpartition("/")[0], -1))
 
     last = max(sorted(broken), key=turn_of, default=None)
