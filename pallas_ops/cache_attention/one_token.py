@@ -214,13 +214,12 @@ class Block(NamedTuple):
     def prefetch_upcoming(self) -> None:
         """Each block asks for an equal share, from the warpgroup that has the least to do."""
         groups = self.heads // self.together
-        block = (self.place * self.splits + lax.axis_index("splits")) * groups
-        block += lax.axis_index("heads")
+        block = self.place * groups + lax.axis_index("heads")
 
         @when(bool(self.upcoming) and lax.axis_index("warpgroup") == self.warpgroups - 1)
         def prefetch_shares() -> None:
             for array in self.upcoming:
-                if share := array.shape[0] // (groups * self.splits * self.tokens):
+                if share := array.shape[0] // (groups * self.tokens):
                     prefetch(array.at[pl.ds(block * share, share)])
 
     def rotate(self, warpgroup: int, first_head: jax.Array, kv_head: jax.Array) -> None:

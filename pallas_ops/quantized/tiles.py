@@ -116,6 +116,11 @@ def values(tiles: Tiles, kind: Kind) -> jax.Array:
     return scaled + kind.offset_sign * terms[:, 1] if kind.terms == 2 else scaled
 
 
+def gathered_values(tiles: Tiles, kind: Kind) -> jax.Array:
+    """`values`, in a form that XLA fuses with the gather that made the tiles."""
+    return values(tiles if kind.levels else tiles._replace(codes=_half_words(tiles.codes)), kind)
+
+
 def bound(tiles: Tiles, kind: Kind) -> jax.Array:
     """The largest magnitude that any code could give a weight. It reads no codes."""
     terms = _terms(tiles, kind)
@@ -167,6 +172,12 @@ def _unpack_codes(codes: jax.Array, kind: Kind) -> jax.Array:
     return functools.reduce(
         jnp.add, (part.reshape(len(part), -1, *part.shape[3:]) for part in parts)
     )
+
+
+def _half_words(words: jax.Array) -> jax.Array:
+    """`words.view(uint16)`, across which XLA would not fuse a gather with its readers."""
+    halves = words[..., None] >> np.array([0, 16], np.int32)
+    return halves.astype(jnp.uint16).reshape(*words.shape[:-1], -1)
 
 
 def _place_values(width: int) -> np.ndarray:

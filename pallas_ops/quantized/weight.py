@@ -97,9 +97,7 @@ class QuantizedWeight:
                 terms[tiles, line][:, None],
                 None if factors is None else factors[tiles, :, line][..., None],
             )
-            if not KINDS[self.kind].levels:
-                own = own._replace(codes=_half_words(own.codes))
-            values = tiling.values(own, KINDS[self.kind]).ravel()
+            values = tiling.gathered_values(own, KINDS[self.kind]).ravel()
             start = 0 if values.size == columns else first_slice * SLICE
             return lax.dynamic_slice_in_dim(values, start, columns)
 
@@ -113,12 +111,6 @@ class QuantizedWeight:
     @property
     def nbytes(self) -> int:
         return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self.tiles))
-
-
-def _half_words(words: jax.Array) -> jax.Array:
-    """`words.view(uint16)`, across which XLA would not fuse a gather with its readers."""
-    halves = words[..., None] >> np.array([0, 16], np.int32)
-    return halves.astype(jnp.uint16).reshape(*words.shape[:-1], -1)
 
 
 def _stored_columns(shape: tuple[int, ...]) -> int:
