@@ -16,6 +16,7 @@ from scops.formats import LoadedModel, load_model
 from scops.formats.gguf.file import read_gguf
 from scops.formats.gguf.tokenizer import tokenizer_from_gguf
 from scops.inspection.compare import probe_text
+from tests.conftest import oracle
 
 FAMILIES = {"llama": "Q4_K_M", "qwen2": "Q5_K_M", "qwen3": "Q6_K"}
 TEXT = probe_text()[:3000].strip()
@@ -142,7 +143,7 @@ def test_a_vocabulary_trained_here_exports_with_its_spare_rows(llama, perplexity
 
 
 def test_sentencepiece_scores_are_recovered_from_merges(llama, tmp_path):
-    sentencepiece, trained = pytest.importorskip("sentencepiece"), io.BytesIO()
+    sentencepiece, trained = oracle("sentencepiece"), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(probe_text().splitlines()),
         model_writer=trained,
@@ -154,14 +155,14 @@ def test_sentencepiece_scores_are_recovered_from_merges(llama, tmp_path):
         allow_whitespace_only_pieces=True,
         minloglevel=2,
     )
-    oracle, kinds = (
+    processor, kinds = (
         sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()),
         gguf.TokenType,
     )
     vocabulary = {
         "model": "llama",
-        "tokens": [oracle.id_to_piece(index) for index in range(600)],
-        "scores": np.array([oracle.get_score(index) for index in range(600)]),
+        "tokens": [processor.id_to_piece(index) for index in range(600)],
+        "scores": np.array([processor.get_score(index) for index in range(600)]),
         "token_type": np.repeat(
             [kinds.UNKNOWN, kinds.CONTROL, kinds.BYTE, kinds.NORMAL], [1, 2, 256, 341]
         ),
@@ -170,7 +171,7 @@ def test_sentencepiece_scores_are_recovered_from_merges(llama, tmp_path):
         {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
     )
     export_model(untrained(tokenizer), out := tmp_path / "model.gguf")
-    assert llama.tokenize(out, AWKWARD + TEXT) == oracle.encode(AWKWARD + TEXT, add_bos=True)
+    assert llama.tokenize(out, AWKWARD + TEXT) == processor.encode(AWKWARD + TEXT, add_bos=True)
     written = read_gguf(out).metadata
     assert all(
         np.array_equal(written[f"tokenizer.ggml.{key}"], vocabulary[key])

@@ -17,6 +17,7 @@ from scops.formats import load_tokenizer
 from scops.formats.gguf.pre_tokenizers import ALIASES, PRE_TOKENIZERS, pre_tokenizer_name
 from scops.formats.gguf.token_names import ENDS, FILL_IN_ROLES
 from scops.text import Tokenizer
+from tests.conftest import oracle
 
 PARTS = [
     *("the", " The", " keeper", "object", " returns", "She'd", "I'LL", "don't", "x_y"),
@@ -106,7 +107,7 @@ def pairs_gguf(write_gguf, tmp_path):
 @pytest.fixture(scope="module")
 def sentencepiece_model():
     """Trained with Llama 2's settings."""
-    sentencepiece, model = pytest.importorskip("sentencepiece"), io.BytesIO()
+    sentencepiece, model = oracle("sentencepiece"), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(line for topic in topics.values() for line in topic.split("\n")[:60]),
         model_writer=model,

@@ -14,6 +14,7 @@ import pytest
 
 from pallas_ops import dispatch, flash_attention, quantized, quantized_matmul
 from pallas_ops.quantized.kinds import KINDS
+from tests.conftest import oracle
 from tests.pallas_ops.random_ggml import abstract_weight, packed, random_weight
 
 CASES = [  # kind, rows, columns, vectors, dtype
@@ -87,8 +88,8 @@ SUITES = {"linear": (CASES, (1, 3000)), "tables and few bits": (MORE_CASES, (1,)
 @pytest.mark.slow
 def test_the_interpreted_kernel_agrees_with_gguf(suite):
     """In a process of its own, because Triton reads TRITON_INTERPRET once, as it is imported."""
-    pytest.importorskip("triton")
-    pytest.importorskip("torch")
+    oracle("triton")
+    oracle("torch")
     settings = {
         "TRITON_INTERPRET": "1",
         "JAX_PLATFORMS": "cpu",
@@ -114,7 +115,7 @@ def test_the_interpreted_kernel_agrees_with_gguf(suite):
 def test_the_compiled_kernel_reads_16_bytes_at_once(
     monkeypatch, tmp_path, kind, columns, vectors, capability
 ):
-    triton = pytest.importorskip("triton")
+    triton = oracle("triton")
     from triton.backends.compiler import GPUTarget
 
     from pallas_ops.quantized.triton_matvec import matvec
