@@ -16,6 +16,7 @@ from model.sharding import gathered
 from pallas_ops import adapters, rms_norm, weights
 from pallas_ops.dispatch import Kernels
 from pallas_ops.fused import Adapted
+from pallas_ops.norm import rms_norm_for_fp8
 
 INIT_STD = 0.02
 
@@ -154,6 +155,8 @@ class RMSNorm(Layer):
             stream = x if residual is None else x + residual
             normed = rms_norm(stream, gain, eps=options["eps"], implementation="xla")
             return normed.astype(self.spec.dtype), stream
+        if self.spec.fp8:
+            return rms_norm_for_fp8(x, gain, residual, **options)
         if residual is None:
             return rms_norm(x, gain, **options), x
         return rms_norm(x, gain, residual=residual, **options)

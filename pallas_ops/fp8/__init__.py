@@ -3,6 +3,8 @@
 Inputs and weights are e4m3, and gradients e5m2. Each matrix has one scale: a power of two, from
 its largest value as it is now, or a bound on that. So nothing is clipped, no state is kept, and
 only values that underflow depend on what else is in the batch.
+
+A norm, an MLP's gate and its gradient are computed inside the cast, and never written in 16 bits.
 """
 
 from __future__ import annotations
@@ -19,9 +21,11 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from pallas_ops.dispatch import UnsupportedError, choose, device_obstacle
+from pallas_ops.formulas import Normed, evaluate, formula_of
 from pallas_ops.fp8 import pallas
 from pallas_ops.fused import Gating
 from pallas_ops.fused.pallas import unchanged
+from pallas_ops.norm.reference import inverse_rms
 from pallas_ops.quantized import QuantizedWeight, is_packed
 
 if TYPE_CHECKING:
@@ -31,6 +35,8 @@ E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 LEAST_SIDE = 64  # A narrower matrix, such as a delta rule's decay, would lose bits for no gain.
 LEAST_EXPONENT = -100  # of a scale, whose inverse must stay finite
 SAVED = "fp8"  # What the backward pass reads has this name under `jax.checkpoint`.
+
+type Weights = tuple[Weight, ...]
 
 
 class Scaled(NamedTuple):
@@ -71,15 +77,15 @@ def matmuls(
     implementation: str = "auto",
 ) -> list[jax.Array]:
     """`x @ weight.T` for each weight. They share the cast of x."""
-    products = _matmuls(_caster(weights, implementation), _rows(x, dtype), tuple(weights))
+    products = _matmuls(_caster(weights, implementation), *_inputs(x, dtype), tuple(weights))
     return [product.reshape(*x.shape[:-1], -1) for product in products]
 
 
 def gated_mlp(
     gating: Gating, x: jax.Array, weights: Sequence[Weight], *, implementation: str = "auto"
 ) -> jax.Array:
-    """`down(gating(gate(x), up(x)))` of these three. The gate's gradients go straight to fp8."""
-    y = _mlp(_caster(weights, implementation), gating, _rows(x), tuple(weights))
+    """`down(gating(gate(x), up(x)))` of these three."""
+    y = _mlp(_caster(weights, implementation), gating, *_inputs(x), tuple(weights))
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -106,12 +112,14 @@ def _scale_for(bound: jax.Array, dtype: DTypeLike) -> jax.Array:
     return jnp.where(jnp.isfinite(bound), jnp.ldexp(jnp.float32(1), exponent), jnp.nan)
 
 
-def _rows(x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+def _inputs(x: jax.Array, dtype: DTypeLike | None = None) -> tuple[jax.Array, Normed | None]:
+    """x as a matrix, and the norm that it came from."""
     if other := {x.dtype.name, jnp.dtype(dtype or x.dtype).name} - {"bfloat16"}:
         raise ValueError(f"fp8 matmuls take and give bfloat16, not {min(other)}")
     if reason := obstacle():
         raise UnsupportedError(f"fp8 {reason}")
-    return x.reshape(-1, x.shape[-1])
+    formula = formula_of(x)
+    return x.reshape(-1, x.shape[-1]), formula if isinstance(formula, Normed) else None
 
 
 def _row_major(codes: jax.Array) -> jax.Array:
@@ -161,20 +169,37 @@ def _operand(chosen: str, x: jax.Array, dtype: DTypeLike) -> Operand:
     return _cast(chosen, dtype, [jnp.abs(x).max()], unchanged, x)[0]
 
 
+def _normed_operand(chosen: str, norm: Normed) -> Operand:
+    """One pass finds each row's root mean square and its largest result. The cast does the rest."""
+    x, gain = evaluate(norm.x).reshape(-1, norm.gain.size), norm.gain[None]
+    inverse = inverse_rms(x, norm.eps)
+    largest = (jnp.abs(x * gain).max(axis=1, keepdims=True) * inverse).max()
+    return _cast(chosen, E4M3, [largest], _normed, x, inverse, gain)[0]
+
+
+def _normed(x: jax.Array, inverse: jax.Array, gain: jax.Array) -> list[jax.Array]:
+    return [(x * inverse * gain).astype(x.dtype)]
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmuls(chosen: str, x: jax.Array, weights: tuple[Weight, ...]) -> list[jax.Array]:
-    return _forward(chosen, x, weights)[0]
+def _matmuls(chosen: str, x: jax.Array, norm: Normed | None, weights: Weights) -> list[jax.Array]:
+    return _forward(chosen, x, norm, weights)[0]
 
 
-def _forward(chosen: str, x: jax.Array, weights: tuple[Weight, ...]) -> tuple[list[jax.Array], Any]:
-    x8 = _operand(chosen, x, E4M3)
+def _forward(chosen: str, x: jax.Array, norm: Normed | None, weights: Weights) -> Any:
+    return _products(_normed_operand(chosen, norm) if norm else _operand(chosen, x, E4M3), weights)
+
+
+def _products(x8: Operand, weights: Weights) -> tuple[list[jax.Array], Any]:
+    """And what the backward pass needs."""
     products = [_product(x8.plain, _scaled(weight, x8.plain)) for weight in weights]
     saved = Scaled(*(checkpoint_name(array, SAVED) for array in x8.transposed))
     return products, (saved, weights)
 
 
-def _backward(chosen: str, saved: Any, dys: list[jax.Array]) -> tuple[jax.Array, Any]:
-    return _gradients(saved, [_operand(chosen, dy, E5M2) for dy in dys])
+def _backward(chosen: str, saved: Any, dys: list[jax.Array]) -> tuple[jax.Array, None, Any]:
+    dx, d_weights = _gradients(saved, [_operand(chosen, dy, E5M2) for dy in dys])
+    return dx, None, d_weights
 
 
 def _gradients(saved: Any, cotangents: list[Operand]) -> tuple[jax.Array, Any]:
@@ -196,19 +221,24 @@ _matmuls.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mlp(chosen: str, gating: Gating, x: jax.Array, weights: tuple[Weight, ...]) -> jax.Array:
-    return _mlp_forward(chosen, gating, x, weights)[0]
+def _mlp(
+    chosen: str, gating: Gating, x: jax.Array, norm: Normed | None, weights: Weights
+) -> jax.Array:
+    return _mlp_forward(chosen, gating, x, norm, weights)[0]
 
 
-def _mlp_forward(chosen: str, gating: Gating, x: jax.Array, weights: tuple[Weight, ...]) -> Any:
-    gate_up, first = _forward(chosen, x, weights[:2])
+def _mlp_forward(
+    chosen: str, gating: Gating, x: jax.Array, norm: Normed | None, weights: Weights
+) -> Any:
+    gate_up, first = _forward(chosen, x, norm, weights[:2])
     gated, pull_back = jax.vjp(gating, *gate_up)
-    steepest = [jnp.abs(slopes).max() for slopes in pull_back(jnp.ones_like(gated))]
-    [y], second = _forward(chosen, gated, weights[2:])
+    largest, *steepest = (jnp.abs(one).max() for one in (gated, *pull_back(jnp.ones_like(gated))))
+    [gated8] = _cast(chosen, E4M3, [largest], _listed(gating), *gate_up)
+    [y], second = _products(gated8, weights[2:])
     return y, (first, second, gate_up, steepest)
 
 
-def _mlp_backward(chosen: str, gating: Gating, saved: Any, dy: jax.Array) -> tuple[jax.Array, Any]:
+def _mlp_backward(chosen: str, gating: Gating, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     """The scales come from a bound. It is some 2¹⁰ too high, of the 2³² that e5m2 spans."""
     first, second, gate_up, steepest = saved
     dy8, (_, [down]) = _operand(chosen, dy, E5M2), second
@@ -218,12 +248,17 @@ def _mlp_backward(chosen: str, gating: Gating, saved: Any, dy: jax.Array) -> tup
     # Without the barrier XLA would keep the forward pass's float32 values for this one.
     arrays = lax.optimization_barrier((d_gated, *gate_up))
     dx, d_gate_up = _gradients(first, _cast(chosen, E5M2, bounds, _pull_back(gating), *arrays))
-    return dx, (*d_gate_up, *d_down)
+    return dx, None, (*d_gate_up, *d_down)
 
 
 _mlp.defvjp(_mlp_forward, _mlp_backward)
 
 
 @functools.lru_cache  # With the same function again, the kernel's trace is shared.
+def _listed(gating: Gating) -> Callable[..., Sequence[jax.Array]]:
+    return lambda gate, up: [gating(gate, up)]
+
+
+@functools.lru_cache
 def _pull_back(gating: Gating) -> Callable[..., Sequence[jax.Array]]:
     return lambda d_gated, gate, up: jax.vjp(gating, gate, up)[1](d_gated)

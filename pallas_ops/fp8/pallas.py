@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from pallas_ops.attention.softmax import TILE
 from pallas_ops.fused.inlining import inlined
-from pallas_ops.mosaic import Ref, fetch, kernel, swizzled
+from pallas_ops.mosaic import Ref, fetch, kernel, load, spread, swizzled
 
 SIDE = 64  # of a tile
 
@@ -28,17 +28,28 @@ def cast(
     factors: jax.Array,
     dtype: DTypeLike,
 ) -> list[tuple[jax.Array, jax.Array]]:
-    """Each of `function(*arrays)` times its factor, and the transpose of that."""
-    rows, columns = arrays[0].shape
+    """Each of `function(*arrays)` times its factor, and the transpose of that.
 
-    def body(arrays: Any, factors: Ref, outs: Any, inbox: Ref, outbox: Ref, arrived: Ref) -> None:
+    The first arrays are matrices. Any after them are one row or one column, which is repeated.
+    """
+    rows, columns = arrays[0].shape
+    matrices = [array for array in arrays if array.shape == (rows, columns)]
+    vectors = arrays[len(matrices) :]
+    axes = [1 - vector.shape.index(1) for vector in vectors]
+
+    def body(inputs: Any, outs: Any, inbox: Ref, outbox: Ref, arrived: Ref) -> None:
+        matrices, vectors, factors = inputs
         place = tuple(pl.ds(lax.axis_index(axis) * SIDE, SIDE) for axis in ("rows", "columns"))
-        for nth, array in enumerate(arrays):
-            fetch(array.at[place], inbox.at[nth], arrived)
+        for nth, matrix in enumerate(matrices):
+            fetch(matrix.at[place], inbox.at[nth], arrived)
         factors = [factors[nth] for nth in range(len(outs))]
+        repeated = [
+            spread(load(vector.at[place[axis]], TILE.reduce(1 - axis)), (SIDE, SIDE), (axis,), TILE)
+            for vector, axis in zip(vectors, axes, strict=True)
+        ]
         plgpu.barrier_wait(arrived)
-        values = [plgpu.load(inbox.at[nth], layout=TILE) for nth in range(len(arrays))]
-        for nth, result in enumerate(inlined(function, *values)):
+        values = [plgpu.load(inbox.at[nth], layout=TILE) for nth in range(len(matrices))]
+        for nth, result in enumerate(inlined(function, *values, *repeated)):
             flipped = plgpu.layout_cast(result, plgpu.Layout.WGMMA_TRANSPOSED)
             outbox[nth, 0] = (result.astype(jnp.float32) * factors[nth]).astype(dtype)
             outbox.at[nth, 1].T[...] = (flipped.astype(jnp.float32) * factors[nth]).astype(dtype)
@@ -56,8 +67,8 @@ def cast(
         grid=(rows // SIDE, columns // SIDE),
         grid_names=("rows", "columns"),
         scratch_types=[
-            swizzled((len(arrays), SIDE, SIDE), arrays[0].dtype),
+            swizzled((len(matrices), SIDE, SIDE), arrays[0].dtype),
             swizzled((len(factors), 2, SIDE, SIDE), dtype, SIDE),
-            plgpu.Barrier(num_arrivals=len(arrays)),
+            plgpu.Barrier(num_arrivals=len(matrices)),
         ],
-    )(arrays, factors)[0]
+    )((matrices, [vector.ravel() for vector in vectors], factors))[0]

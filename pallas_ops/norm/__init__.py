@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops.dispatch import choose, dtype_obstacle
-from pallas_ops.formulas import Formula, Normed, aside, expanded, is_one_vector, is_pending, noted
+from pallas_ops.formulas import (
+    MOST_INTERLEAVED,
+    Formula,
+    Normed,
+    aside,
+    expanded,
+    is_one_vector,
+    is_pending,
+    noted,
+)
 from pallas_ops.norm import pallas, reference
 from pallas_ops.precision import floats
 
@@ -50,8 +59,7 @@ def rms_norm(
         )
 
     x = floats(x)
-    obstacle = dtype_obstacle(x.dtype) or pallas.width_obstacle(gain.size)
-    if choose("norm", implementation, {"pallas": obstacle}) == "pallas":
+    if _implementation(x, implementation) == "pallas":
         normed, total, copy = pallas.rms_norm(x, residual, gain, float(eps))
         normed = noted(normed, copy) if copy else normed
     else:
@@ -64,3 +72,26 @@ def rms_norm(
             summed = total
         normed = noted(normed, Normed(summed, gain.astype(jnp.float32), float(eps)))
     return normed if total is None else (normed, total)
+
+
+def rms_norm_for_fp8(
+    x: jax.Array, gain: jax.Array, residual: jax.Array | None, *, eps: float, implementation: str
+) -> tuple[jax.Array, jax.Array]:
+    """The norm of `x + residual`, with its formula for the cast to fp8, and that sum.
+
+    The sum is left to XLA, which folds it into the matmul that makes x.
+    """
+    if _implementation(x, implementation) == "pallas":
+        normed, total, _ = pallas.rms_norm(x, residual, gain, eps, adds_apart=True)
+        total = x if total is None else total
+    else:
+        total = x if residual is None else x + residual
+        normed = reference.rms_norm(total, gain, eps)
+    if x.size <= MOST_INTERLEAVED * gain.size:  # A matvec would take the formula for one vector's.
+        return normed, total
+    return noted(normed, Normed(total, gain.astype(jnp.float32), eps)), total
+
+
+def _implementation(x: jax.Array, requested: str) -> str:
+    obstacle = dtype_obstacle(x.dtype) or pallas.width_obstacle(x.shape[-1])
+    return choose("norm", requested, {"pallas": obstacle})

@@ -85,11 +85,14 @@ class Rows(NamedTuple):
 
 
 def rms_norm(
-    x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float
+    x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float, adds_apart: bool = False
 ) -> tuple[jax.Array, jax.Array | None, Interleaved | None]:
-    """The normed sum, with a residual the sum itself, and of a few rows a copy for the matvec."""
+    """The normed sum, with a residual the sum itself, and of a few rows a copy for the matvec.
+
+    With `adds_apart` XLA makes the sum, and can drop the forward kernel if nothing reads the norm.
+    """
     matrices = jax.tree.map(lambda array: array.reshape(-1, gain.size), (x, residual))
-    normed, total, copy = _norm(eps, *matrices, gain.astype(jnp.float32))
+    normed, total, copy = _norm(eps, adds_apart, *matrices, gain.astype(jnp.float32))
     return normed.reshape(x.shape), None if total is None else total.reshape(x.shape), copy
 
 
@@ -204,18 +207,22 @@ def _backward(
 
 
 def _forward_saving(
-    eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
+    eps: float, adds_apart: bool, x: jax.Array, residual: jax.Array | None, gain: jax.Array
 ) -> tuple[Any, Any]:
-    normed, total, copy = _forward(eps, x, residual, gain)
+    total: jax.Array | None
+    if adds_apart and residual is not None:
+        normed, _, copy = _forward(eps, total := x + residual, None, gain)
+    else:
+        normed, total, copy = _forward(eps, x, residual, gain)
     return (normed, total, copy), (x if total is None else total, gain)
 
 
 def _pullback(
-    eps: float, saved: tuple[jax.Array, jax.Array], cotangents: Any
+    eps: float, _: bool, saved: tuple[jax.Array, jax.Array], cotangents: Any
 ) -> tuple[jax.Array | None, ...]:
     dx, d_gain = _backward(eps, *saved, *cotangents[:2])
     return dx, None if cotangents[1] is None else dx, d_gain
 
 
-_norm = jax.custom_vjp(lambda *arguments: _forward(*arguments), nondiff_argnums=(0,))
+_norm = jax.custom_vjp(lambda *arguments: _forward_saving(*arguments)[0], nondiff_argnums=(0, 1))
 _norm.defvjp(_forward_saving, _pullback)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from model.feed_forward import swiglu
-from pallas_ops import QuantizedWeight, dispatch, fp8
+from pallas_ops import QuantizedWeight, dispatch, fp8, rms_norm
+from pallas_ops.norm import rms_norm_for_fp8
 from pallas_ops.weights import matmuls
 from scops.runtime import CUBLAS_ONLY
 from tests.pallas_ops.random_ggml import packed, random_weight
@@ -105,6 +106,38 @@ def test_an_mlp_through_the_kernel_gives_what_xla_does(backend):
         return jax.tree.map(np.float64, jax.jit(results, static_argnums=2)(x, weights, "xla"))
 
     backend.check(results, (x, weights), through_xla, 0.02)
+
+
+@pytest.mark.parametrize("backend", ["xla", "lowered", "interpreted", "gpu"], indirect=True)
+def test_a_norm_inside_the_cast_gives_what_one_before_it_does(backend):
+    """The largest gain is far above the rest, and meets a column of almost nothing."""
+    x, residual, dy, d_total = (normal(seed, 2, 64, 128) for seed in range(4))
+    x, residual = (one.at[..., 3].multiply(1e-4) for one in (x, residual))
+    gain, weight = jnp.linspace(0.5, 2, 128).at[3].set(1e4), normal(4, 128, 128, std=0.1)
+
+    def results(norm, implementation, *arguments):
+        def layer(x, residual, gain, weight):
+            normed, total = norm(
+                x, gain, residual=residual, eps=1e-9, implementation=implementation
+            )
+            return fp8.matmuls(normed, [weight], implementation=implementation)[0], total
+
+        outputs, pull_back = jax.vjp(layer, *arguments)
+        return *outputs, *pull_back((dy, d_total))
+
+    arguments = x, residual, gain, weight
+    inside = functools.partial(results, rms_norm_for_fp8, backend.implementation)
+    before = functools.partial(results, rms_norm, "xla", *arguments)
+    backend.check(inside, arguments, lambda: jax.tree.map(np.float64, before()), 0.02)
+
+
+def test_the_product_never_reads_a_norm_in_16_bits():
+    def product(x):
+        normed, _ = rms_norm_for_fp8(x, jnp.ones(64), x, eps=1e-6, implementation="pallas")
+        return fp8.matmuls(normed, [normal(1, 64, 64)], implementation="pallas")
+
+    program = jax.jit(product).trace(normal(0, 64, 64)).lower(lowering_platforms=("cuda",))
+    assert "fp8_cast" in program.as_text() and "norm_forward" not in program.as_text()
 
 
 def test_a_packed_weight_is_rounded_from_its_exact_values():
