@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from model.config import ExpertsConfig, MixerConfig
 from model.experts import SCALED_ROUTER, Experts, MixtureOfExperts, ScaledRouter
@@ -14,6 +15,7 @@ from model.feed_forward import GatedMLP, gating
 from model.layers import Layer, Linear, RMSNorm
 from model.lora import EXPERTS
 from model.mixers import MODULES, Placement
+from model.offloading import MIXED
 from model.pieces import in_pieces
 from pallas_ops.dispatch import Kernels
 from pallas_ops.formulas import is_one_vector
@@ -37,7 +39,8 @@ class Block(Layer):
     @nn.nowrap
     def mix(self, x: jax.Array, at: Placement, state: Any) -> tuple[jax.Array, Any]:
         mixer = MODULES[type(self.mixer)]
-        return mixer(self.spec, self.mixer, name=mixer.NAME)(x, at, state)
+        x, state = mixer(self.spec, self.mixer, name=mixer.NAME)(x, at, state)
+        return (checkpoint_name(x, MIXED) if self.remat == "offload" else x), state
 
     @nn.nowrap
     def feed_forward(self, x: jax.Array) -> jax.Array:

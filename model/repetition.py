@@ -53,7 +53,7 @@ def layer_calls(
         with jax.named_scope(str(layer.name)):
             others = own, *arguments
             if offloads:
-                (output, sown), baton = offloaded(run, x, others, baton)
+                (output, sown), baton = offloaded(run, layer is layers[-1], x, others, baton)
             else:
                 output, sown = run(x, others)
         for name, value in sown.get(ROUTING, {}).items():

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from pallas_ops.attention import halves, tall, wide_backward
 from pallas_ops.attention.backward import Operands, backward
@@ -14,6 +15,7 @@ from pallas_ops.attention.tuning import BY_HEAD_SIZE, Tuning
 from pallas_ops.dispatch import repeatable
 
 HEAD_SIZES = (*BY_HEAD_SIZE, halves.HEAD_SIZE)
+ATTENDED = "attended"  # The forward kernel's results have this name under `jax.checkpoint`.
 
 type Saved = tuple[QKV[jax.Array], Mask, jax.Array, jax.Array]
 
@@ -67,6 +69,7 @@ def _forward(
         out, logsumexp = tall.forward(inputs, mask, scale=scale, tuning=tuning)
     else:
         out, logsumexp = forward(inputs, mask, scale=scale, tuning=tuning)
+    out, logsumexp = (checkpoint_name(result, ATTENDED) for result in (out, logsumexp))
     return out, (inputs, mask, out, logsumexp)
 
 

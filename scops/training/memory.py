@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import jax
 
-from model.offloading import CannotOffloadError
+from model.offloading import MANY_COPIES, CannotOffloadError
 from model.sharding import FSDP
 from model.transformer import REMAT_LEVELS
 from pallas_ops.dispatch import quiet, repeatable
@@ -38,6 +38,7 @@ class CompiledStep:
         """From the arguments' shapes and shardings. The state is updated in place."""
         outputs = jax.tree.map(lambda leaf: leaf.sharding, state), whole(step.mesh)
         jitted = jax.jit(step.__call__, donate_argnums=0, out_shardings=outputs)
+        options = options | MANY_COPIES if step.model.remat == "offload" else options
         return cls(step, jitted.lower(state, frozen, batch).compile(options))
 
     @cached_property

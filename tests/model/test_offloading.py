@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from model import DeltaRuleConfig, ExpertsConfig, LoraConfig, ModelConfig, Transformer, pieces
+from model import (
+    DeltaRuleConfig,
+    ExpertsConfig,
+    LoraConfig,
+    ModelConfig,
+    Transformer,
+    offloading,
+    pieces,
+)
 from model.experts import ROUTING
 from scops.formats.quantize import quantize_params
 from tests.model.test_kernels import CONFIG, distance, gradients, packed_batch
@@ -43,10 +51,24 @@ def test_offloading_and_uneven_pieces_change_no_gradient(config, monkeypatch):
     assert distance(gradients(model.clone(remat="offload"), *arguments), plain) < 1e-5
 
 
+@pytest.mark.parametrize(("most_tokens", "arrays"), [(46, 2), (45, 1)])
+def test_only_activations_go_to_the_host_and_of_many_tokens_fewer(most_tokens, arrays, monkeypatch):
+    monkeypatch.setattr(offloading, "MOST_KEEPING_TOKENS", most_tokens)
+    model = Transformer(dataclasses.replace(LLAMA, layers=3), remat="offload")
+
+    def pull_back(variables):
+        return jax.vjp(lambda own: model.apply(own, *packed_batch(2, 23), method="loss"), variables)
+
+    saved = jax.make_jaxpr(pull_back)(random_variables(model)).out_avals
+    away = [array.shape for array in saved if array.memory_space == offloading.HOST]
+    assert away == [(2, 23, LLAMA.width)] * arrays * 2  # The last layer's stay.
+
+
 @pytest.mark.slow
 def test_a_packed_base_goes_through_in_pieces_too(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE", 16)
-    config = ModelConfig(512, 32, 1, 2, 1, 16, 32)
+    monkeypatch.setattr(offloading, "MOST_KEEPING_TOKENS", 16)
+    config = ModelConfig(512, 32, 2, 2, 1, 16, 32)
     model = Transformer(config, lora=LoraConfig(2))
     adapter = random_variables(model)
     frozen = {"params": quantize_params(adapter.pop("params"), config, "q8_0")}
@@ -81,6 +103,6 @@ def test_on_a_gpu_the_inputs_lie_on_the_host(gpu, monkeypatch):
     variables = jax.jit(model.initial_variables)(jax.random.key(0))
     step = jax.jit(jax.grad(lambda variables: model.apply(variables, *batch, method="loss")))
     on_host = step.lower(variables).compile().memory_analysis().host_temp_size_in_bytes
-    assert on_host >= CONFIG.layers * batch[0].size * CONFIG.width * 2
+    assert on_host >= (CONFIG.layers - 1) * 3 * batch[0].size * CONFIG.width * 2
     plain = gradients(model.clone(remat="full"), variables, {}, batch)
     assert distance(step(variables), plain) < 0.02
