@@ -17,6 +17,7 @@ from benchmarks.worker import Bench, Measure
 from model import LoraConfig, ModelConfig, Transformer
 from scops.formats import LoadedModel, load_model, resolve_dtype
 from scops.generation import Engine, Sampling
+from scops.generation.batching import Features
 from scops.generation.engine import SMALLEST_CACHE
 from scops.runtime import configure_jax
 from scops.training.progress import peak_memory
@@ -36,6 +37,8 @@ def speed(bench: Bench, name: str, _group: str) -> None:
             resolve_dtype("auto"), case if case in ("portable", "triton", "xla") else "auto"
         )
         engine = Engine(model, loaded.variables)
+        if case == "long-cache":  # as a chat has
+            engine.prepare(1, features=Features())
         sampling = Sampling(temperature=0.8, top_p=0.95) if case == "top-p" else Sampling()
         shape = (
             8 if case == "batch-8" else 1,

@@ -54,6 +54,8 @@ def generation() -> Iterator[Row]:
     yield Row(
         f"{at}/adapter", "tokens/s", speed(model, "adapter"), limit(model), baseline=f"{at}/decode"
     )
+    job = speed(model, "long-cache")
+    yield Row(f"{at}/long-cache", "tokens/s", job, limit(model), baseline=f"{at}/decode")
     yield Row(f"{at}/xla", "tokens/s", speed(model, "xla", 16), limit(model))
     yield Row(f"{at}/portable", "tokens/s", speed(model, "portable"), limit(model), llama_cpp)
     if not SMOKE:

@@ -150,6 +150,7 @@ def shortfalls(model):
     ]
 
 
-def test_smollm2_gives_float32s_greedy_replies_but_for_near_ties(gpu, smollm2):
-    model = scops.load(smollm2, quantize="q4_k_m", kernels="pallas")
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_smollm2_gives_float32s_greedy_replies_but_for_near_ties(gpu, smollm2, draft):
+    model = scops.load(smollm2, quantize="q4_k_m", kernels="pallas", draft=draft)
     assert max(map(max, shortfalls(model))) < 0.5  # A logit near 30 has steps of 1/8 in bfloat16.
