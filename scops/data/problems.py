@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -42,13 +42,11 @@ class Problem:
         return json.dumps([prompt.messages, prompt.tools, prompt.template_kwargs], default=str)
 
 
-class Splits(NamedTuple):
-    train: dict[str, list[Problem]]  # by source, in the order of the config's
-    valid: dict[str, list[Problem]]
+type BySource = dict[str, list[Problem]]  # in the order of the config's
 
 
-def open_problems(config: DataConfig, exclude: Sequence[Path] = ()) -> Splits:
-    """No copy of a prompt that is held out is trained on. The seed has no part in the split."""
+def open_problems(config: DataConfig, exclude: Sequence[Path] = ()) -> tuple[BySource, BySource]:
+    """For training and for validation, whatever the seed. No held-out prompt is trained on."""
 
     def read(source: str | Sequence[str]) -> list[Problem]:
         files = find_files(source, cache_root(config.cache), config.encoding, exclude)
@@ -72,7 +70,7 @@ def open_problems(config: DataConfig, exclude: Sequence[Path] = ()) -> Splits:
             logger.warning("%d rows of %s are in data.valid too, and are left out.", copies, name)
     if config.valid_fraction and not held_out:
         logger.info("The data is too small to hold any out. data.valid can name some.")
-    return Splits(train, {name: valid[name] for name in valid if valid[name]})
+    return train, {name: valid[name] for name in valid if valid[name]}
 
 
 def _held_out(problems: list[Problem], fraction: float) -> list[Problem]:
@@ -133,7 +131,7 @@ def _problem(place: str, value: Any, shapes: _Prompts) -> Problem:
     answers = [row[name] for name in names if not is_blank(row.get(name))]
 
     # A conversation for SFT is asked for its last reply. As in TRL, a `prompt` is continued.
-    if isinstance(prompt, Conversation) and "messages" in shapes.parts(row):
+    if isinstance(prompt, Conversation) and prompt.messages and "messages" in shapes.parts(row):
         *earlier, last = prompt.messages
         is_prefill = as_flag(last.get("prefix")) or as_flag(row.get("continue_final_message"))
         if last["role"] == "assistant" and not is_prefill:

@@ -7,6 +7,7 @@ from scops.data.problems import read_problems
 from scops.data.prompts import read_prompt_rows
 from scops.data.shapes import RowShapes
 from scops.errors import UserError
+from scops.generation.rollouts import ask
 
 QUESTION = {"role": "user", "content": "Why?"}
 
@@ -109,6 +110,13 @@ def test_an_empty_list_is_material_for_a_prompt(tmp_path, column):
     assert read(tmp_path, json.dumps(row), "p.jsonl") == [expected]
     assert read_problems([DataFile(tmp_path / "p.jsonl")])[0].prompt.messages == expected
     assert RowShapes({}).interpret(row | {"output": "[]"}).messages[:1] == expected
+
+
+def test_a_problem_whose_cell_lists_no_messages_is_refused_with_its_place(tmp_path, tokenizer):
+    path = tmp_path / "problems.csv"
+    path.write_text("messages,answer\n[ ],1\n")
+    with pytest.raises(UserError, match=r"problems\.csv:2: the conversation has no message"):
+        ask(read_problems([DataFile(path)]), tokenizer)
 
 
 def test_a_named_prompt_is_asked_without_other_columns(tmp_path):
