@@ -32,7 +32,7 @@ from scops.inspection.curves import plot
 from scops.inspection.exports import export_model
 from scops.text import Tokenizer
 from scops.text.conversation import is_message
-from scops.text.display import printable
+from scops.text.display import block_quote
 
 if TYPE_CHECKING:
     from scops.training.job import OwnObjective
@@ -335,9 +335,7 @@ def _log_samples(model: Model, settings: TrainConfig, *, as_chat: bool) -> None:
         except UserError as error:  # No sample is worth the run.
             logger.warning("No sample for %r: %s", textwrap.shorten(text, 60), error)
         else:
-            logger.info(
-                "%s", textwrap.indent(printable(f"{text}⟦{sample}⟧"), "  │ ", lambda line: True)
-            )
+            logger.info("%s", block_quote(f"{text}⟦{sample}⟧"))
 
 
 def _transcript(conversation: Any) -> str:

@@ -13,7 +13,11 @@ PARTIAL = ".partial"
 
 @contextlib.contextmanager
 def atomically(target: Path) -> Iterator[Path]:
-    """A path for a new file or folder, which becomes `target` if the block raises nothing."""
+    """A path for a new file or folder, which becomes `target` if the block raises nothing.
+
+    Earlier drafts are removed, so the caller must hold a lock.
+    """
+    remove_drafts(target)
     with draft_of(target) as draft:
         yield draft
         publish(draft, target)

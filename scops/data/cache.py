@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from scops.atomic import atomically, remove_drafts
+from scops.atomic import atomically
 from scops.data.files import DataFile
 from scops.errors import UserError
 from scops.runtime import cache_folder
@@ -87,7 +87,6 @@ def _rebuild(folder: Path, build: Callable[[Path], None]) -> None:
     if folder.exists():
         log.warning("The data cache %s is damaged, and is prepared again.", folder)
         shutil.rmtree(folder)
-    remove_drafts(folder)
     with atomically(folder) as draft:
         draft.mkdir()
         build(draft)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from scops.errors import UserError
 from scops.text import Tokenizer
 from scops.text.chat_format import ANSWER, ChatFormat, left_out
-from scops.text.conversation import Conversation, Message
+from scops.text.conversation import Conversation, Message, shared_kwargs
 from scops.text.remarks import Remarks
 from scops.text.thoughts import Thoughts, has_thought, tags_in
 
@@ -99,8 +99,8 @@ class Transcriber:
         if is_open and (usual := under(kwargs)).can_think:
             kwargs["enable_thinking"] = has_reasoning(reply)
             self.remarks.corrected |= under(kwargs).preamble != usual.preamble
-        shared = kwargs if self.shared_kwargs is None else self.shared_kwargs
-        self.shared_kwargs = {key: shared[key] for key in shared if kwargs.get(key) == shared[key]}
+        earlier = kwargs if self.shared_kwargs is None else self.shared_kwargs
+        self.shared_kwargs = shared_kwargs([earlier, kwargs])
         return under(kwargs)
 
     def _reply(self, chat: ChatFormat, conversation: Conversation, index: int) -> str:

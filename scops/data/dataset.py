@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import batched, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,8 +65,8 @@ class Dataset(ABC):
 
     def batches(self, batch_size: int) -> Iterator[Batch]:
         """Every row once, in order. The last batch is filled up with padding."""
-        for start in range(0, self.rows, batch_size):
-            yield self.gather(list(range(start, min(start + batch_size, self.rows))), batch_size)
+        for rows in batched(range(self.rows), batch_size):
+            yield self.gather(list(rows), batch_size)
 
     def example(self) -> list[tuple[str, bool]]:
         """The first example, as spans of text and whether each is a target."""

@@ -9,6 +9,7 @@ import numpy as np
 from scops.data.dataset import Batch, Dataset, Stats
 from scops.data.order import Interleaving, shuffled
 from scops.text import Tokenizer
+from scops.text.conversation import shared_kwargs
 
 
 class Mixture(Dataset):
@@ -31,12 +32,7 @@ class Mixture(Dataset):
         self.rows = int(self._starts[-1])
         self.chat = any(data.chat for data in datasets)
 
-        first, *others = [data.template_kwargs for data in datasets if data.chat] or [{}]
-        self.template_kwargs = {
-            key: value
-            for key, value in first.items()
-            if all(other.get(key) == value for other in others)
-        }
+        self.template_kwargs = shared_kwargs([one.template_kwargs for one in datasets if one.chat])
         totals: dict[str, Any] = {
             name: sum(vars(data.stats)[name] for data in datasets)
             for name in vars(datasets[0].stats)

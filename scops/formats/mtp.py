@@ -29,7 +29,7 @@ GGUF_NAMES = {"norm": "shared_head_norm"}
 
 def is_mtp_file(path: Path) -> bool:
     """Whether it is a GGUF with that block and none of the model's layers."""
-    if not (path.is_file() and is_gguf(path)):
+    if not is_gguf(path):
         return False
     names = read_gguf(path).tensors
     has_layers = any(name.startswith("blk.0.") for name in names)

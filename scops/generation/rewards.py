@@ -6,7 +6,6 @@ import inspect
 import logging
 import math
 import reprlib
-import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from scops.data.problems import Problem
 from scops.errors import UserError
 from scops.generation.reward_files import FAILURES, RewardFunction, find_rewards, users_traceback
 from scops.generation.rollouts import Rollout
-from scops.text.display import printable
+from scops.text.display import block_quote
 
 logger = logging.getLogger(__name__)
 
@@ -199,5 +198,5 @@ def _completion(rollout: Rollout) -> Any:
 
 
 def _shown(rollout: Rollout) -> str:
-    text = textwrap.indent(printable(f"⟦{rollout.text}⟧"), "  │ ", lambda line: True)
+    text = block_quote(f"⟦{rollout.text}⟧")
     return f"this completion of {rollout.question.problem.place}:\n{text}"

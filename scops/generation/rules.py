@@ -16,8 +16,9 @@ from scops.generation.gemma_rules import ANY_VALUE, ArgumentRules
 from scops.generation.lark import json_rule, literal
 from scops.generation.prompt import Prompt
 from scops.text import Tokenizer
+from scops.text.chat_format import calling
 from scops.text.thoughts import Thoughts, tags_in
-from scops.text.tools import Tool, wrapped
+from scops.text.tools import Tool
 
 type CallFormat = Literal["json", "xml", "bare", "gemma"]  # See calls.py.
 
@@ -109,9 +110,7 @@ def _chosen_tools(tools: list[Tool], choice: str | Mapping[str, Any]) -> list[To
 
 
 def _call_format(tokenizer: Tokenizer) -> CallFormat:
-    call = wrapped({"id": "ScopsCall", "name": "probe", "arguments": {}})
-    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-    written = tokenizer.chat_format(has_tools=True).turn([reply], after_tool=False)
+    written = tokenizer.chat_format(has_tools=True).turn([calling({})], after_tool=False)
     if re.search(r"<tool_call>\s*<function=probe>", written):
         return "xml"
     if re.search(r"<tool_call>\s*\{", written):

@@ -183,7 +183,10 @@ def filtered(logits: jax.Array, draws: Draws) -> jax.Array:
 
 
 def _greedy(logits: jax.Array) -> jax.Array:
-    """`argmax` or NOT_FINITE, by a reduction that leaves no kernel to run after it."""
+    """`argmax` or NOT_FINITE, by a reduction that leaves no kernel to run after it.
+
+    It is for plain logits alone: it would take a row that a mask leaves empty for one not finite.
+    """
 
     def better(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
         is_left = (left[0] > right[0]) | ((left[0] == right[0]) & (left[1] < right[1]))

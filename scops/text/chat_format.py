@@ -36,10 +36,15 @@ def _call(name: str, arguments: Any) -> Tool:
     return wrapped({"id": CALL_ID, "name": name, "arguments": arguments})
 
 
+def calling(arguments: Any) -> Message:
+    """A reply that calls the tool "probe"."""
+    return {"role": "assistant", "content": "", "tool_calls": [_call("probe", arguments)]}
+
+
 def _tool_exchange(arguments: Any, result: Any) -> list[Message]:
     return [
         ASKED,
-        {"role": "assistant", "content": "", "tool_calls": [_call("probe", arguments)]},
+        calling(arguments),
         {"role": "tool", "content": result, "tool_call_id": CALL_ID, "name": "probe"},
     ]
 

@@ -1,7 +1,7 @@
 """The one reader of conversations, whether they come from a file, from Python or in a request."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -107,6 +107,12 @@ def is_message(value: Any, role: str | None = None) -> bool:
     """Whether it has a known role, or this one, in any spelling."""
     found = ROLES.get(_role_name(value)) if isinstance(value, Mapping) else None
     return found is not None and role in (None, found)
+
+
+def shared_kwargs(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The template kwargs that all of these set alike."""
+    first = each[0] if each else {}
+    return {key: first[key] for key in first if all(one.get(key) == first[key] for one in each)}
 
 
 def _read_row(row: dict[str, Any], remarks: Remarks) -> Conversation:

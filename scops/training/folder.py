@@ -95,27 +95,23 @@ class RunFolder:
         checkpoint = base.checkpoint(self.path) if base else None
         if not (base and checkpoint) or run.find_checkpoint(kept, base.fingerprint):
             return
-        with self._explaining_failure():
-            remove_drafts(kept)
-            with atomically(kept) as draft:
-                _link_model(checkpoint, draft)
-                # An earlier start that never saved may have left links to another base.
-                if run.is_run(kept) and not (kept / run.CONFIG).exists():
-                    shutil.rmtree(kept)
+        with self._explaining_failure(), atomically(kept) as draft:
+            _link_model(checkpoint, draft)
+            # An earlier start that never saved may have left links to another base.
+            if run.is_run(kept) and not (kept / run.CONFIG).exists():
+                shutil.rmtree(kept)
 
     def keep_apart(self, checkpoint: Checkpoint, name: str) -> Path:
         """Make a MODEL of one of its checkpoints, with the metrics, in a new folder inside it."""
         paths = (self.path / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
         kept = next(path for path in paths if not path.exists())
-        with self._explaining_failure():
-            remove_drafts(kept)
-            with atomically(kept) as draft:
-                _link_model(checkpoint, draft)
-                shutil.copy(self.path / run.METRICS, draft)
-                record = json.loads((draft / run.RECORD).read_bytes())
-                if (base := record["base"]) and base["relative"]:
-                    base["relative"] = str(Path("..", base["relative"]))
-                (draft / run.RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        with self._explaining_failure(), atomically(kept) as draft:
+            _link_model(checkpoint, draft)
+            shutil.copy(self.path / run.METRICS, draft)
+            record = json.loads((draft / run.RECORD).read_bytes())
+            if (base := record["base"]) and base["relative"]:
+                base["relative"] = str(Path("..", base["relative"]))
+            (draft / run.RECORD).write_text(json.dumps(record, indent=2) + "\n")
         return kept
 
     def begin(self, job: Job, step: int) -> None:
@@ -175,7 +171,6 @@ class RunFolder:
         self._write(run.RECORD, json.dumps(stored | fields, indent=2) + "\n")
 
     def _write(self, name: str, text: str) -> None:
-        remove_drafts(self.path / name)
         with atomically(self.path / name) as draft:
             draft.write_text(text, encoding="utf-8")
 

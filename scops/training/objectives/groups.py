@@ -16,6 +16,7 @@ from scops.errors import UserError
 from scops.generation.rewards import Rewards
 from scops.generation.rollouts import Question, Rollout, ask
 from scops.generation.sampling import Sampling
+from scops.text.conversation import Conversation, shared_kwargs
 from scops.text.display import printable
 from scops.training import cluster
 from scops.training.batches import EXAMPLE_CHARACTERS, BatchSource, Current, Draw, Validation
@@ -60,8 +61,10 @@ class Groups(BatchSource):
         self.period = settings.iterations
         self.rows = len(trained) * settings.group_size * settings.iterations
         self.validates = bool(self._valid)
-        self.chat = any(question.prompt.is_chat for question in trained)
-        self.template_kwargs = {**setup.tokenizer.template_defaults, **_shared_kwargs(trained)}
+        chats = [one.prompt for one, _ in trained if isinstance(one.prompt, Conversation)]
+        self.chat = bool(chats)
+        shared = shared_kwargs([chat.template_kwargs for chat in chats])
+        self.template_kwargs = {**setup.tokenizer.template_defaults, **shared}
         # Not of the other columns or the rewards, so that a mistake in those can be put right.
         order = [[one.problem.identity for one in source] for source in self._train]
         layout = [order, weights, settings.group_size, settings.iterations]
@@ -163,11 +166,3 @@ class Groups(BatchSource):
         fields, scores = zip(*itertools.chain(*cluster.gather(own_share)), strict=True)
         rollouts = [Rollout(one, *rest) for one, rest in zip(repeated, fields, strict=True)]
         return rollouts, np.array(scores)
-
-
-def _shared_kwargs(questions: list[Question]) -> dict[str, Any]:
-    """The template's kwargs that every conversation sets alike."""
-    prompts = [question.problem.prompt for question in questions]
-    each = [prompt.template_kwargs for prompt in prompts if not isinstance(prompt, str)]
-    first = each[0] if each else {}
-    return {key: first[key] for key in first if all(one.get(key) == first[key] for one in each)}
