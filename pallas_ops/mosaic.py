@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxlib.mlir.dialects import gpu
 
 type Ref = Any  # Pallas has no public type for a view of memory
 type Index = int | jax.Array
+
+SHARED_MEMORY = 226 * 1024  # of a block, less its barriers
 
 
 def kernel(body: Callable[..., None], *, name: str, **launch: Any) -> Callable[..., Any]:
@@ -31,6 +33,57 @@ def kernel(body: Callable[..., None], *, name: str, **launch: Any) -> Callable[.
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
     return plgpu.kernel(body, compiler_params=params, kernel_name=name, **launch)
+
+
+class Specialized(Protocol):
+    """One block of a warp-specialized kernel, made from its views of memory."""
+
+    def produce(self) -> None: ...
+    def consume(self, me: jax.Array) -> None: ...
+
+
+def persistent(
+    make_worker: Callable[..., Specialized],
+    *,
+    consumers: int,
+    blocks: int | None = None,
+    registers: tuple[int, int] | None = None,
+    **launch: Any,
+) -> Callable[..., Any]:
+    """By default a block for each multiprocessor. Its last warpgroup produces for the rest.
+
+    Given the `registers` of a producer's thread and of a consumer's, one warp alone produces.
+    """
+
+    def body(*arrays: Any, **scratch: Any) -> None:
+        worker = make_worker(*arrays, **scratch)
+        me = lax.axis_index("warpgroup")
+
+        def produce() -> None:
+            if registers:
+                plgpu.set_max_registers(registers[0], action="decrease")
+                in_one_warp(worker.produce)
+            else:
+                worker.produce()
+
+        def consume() -> None:
+            if registers:
+                plgpu.set_max_registers(registers[1], action="increase")
+            worker.consume(me)
+            plgpu.wait_smem_to_gmem(0)
+
+        # One branch, not two `pl.when`: if the producer's lone warp could reach the other code,
+        # ptxas would take that code for divergent, and may then wait after every wgmma.
+        lax.cond(me == consumers, produce, consume)
+
+    return kernel(
+        body,
+        grid=(blocks or multiprocessors(),),
+        grid_names=("workers",),
+        num_threads=consumers + 1,
+        thread_name="warpgroup",
+        **launch,
+    )
 
 
 def is_interpreted() -> bool:

@@ -26,7 +26,6 @@ from pallas_ops.attention.schedule import (
     Progress,
     Tile,
     Tiles,
-    Worker,
     head_rows,
     keys_per_step,
     specialized,
@@ -38,6 +37,7 @@ from pallas_ops.mosaic import (
     Index,
     Ref,
     Ring,
+    Specialized,
     multiprocessors,
     not_hoisted,
     set_accumulator,
@@ -70,7 +70,7 @@ def forward(
 
 
 def launch(
-    worker: Callable[..., Worker], tiles: Tiles, q: jax.Array, tuning: Tuning, consumers: int,
+    worker: Callable[..., Specialized], tiles: Tiles, q: jax.Array, tuning: Tuning, consumers: int,
     width: int,
 ) -> Callable[..., Any]:  # fmt: skip
     batch, queries, heads, dim = q.shape

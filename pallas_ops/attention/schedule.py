@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import Index, Ref, in_one_warp, kernel
+from pallas_ops.mosaic import Index, Ref, Specialized, persistent
 
 BLOCK = 128  # the queries (forward) or keys (backward) of a tile; lengths are padded to a multiple
 ROWS = 64  # of those, each consumer warpgroup has this many
@@ -134,44 +134,15 @@ class PingPong(NamedTuple):
         plgpu.barrier_arrive(self.barriers.at[1 - me if count == 2 else lax.rem(me + 1, count)])
 
 
-class Worker(Protocol):
-    """One block of a warp-specialized kernel, made from its views of memory."""
-
-    def produce(self) -> None: ...
-    def consume(self, me: jax.Array) -> None: ...
-
-
 def specialized(
-    make_worker: Callable[..., Worker], tiles: Tiles, consumers: int = CONSUMERS, **launch: Any
+    make_worker: Callable[..., Specialized], tiles: Tiles, consumers: int = CONSUMERS, **launch: Any
 ) -> Callable[..., Any]:
-    """A persistent kernel of consumer warpgroups, and a last one that produces their copies.
-
-    The producer needs only one warp, and hands most of its registers to the consumers.
-    """
-
-    def body(*arrays: Any, **scratch: Any) -> None:
-        worker = make_worker(tiles, *arrays, **scratch)
-        warpgroup = lax.axis_index("warpgroup")
-
-        def produce() -> None:
-            plgpu.set_max_registers(REGISTERS[consumers][0], action="decrease")
-            in_one_warp(worker.produce)
-
-        def consume() -> None:
-            plgpu.set_max_registers(REGISTERS[consumers][1], action="increase")
-            worker.consume(warpgroup)
-            plgpu.wait_smem_to_gmem(0)
-
-        # One branch, not two `pl.when`: if the producer's lone warp could reach the other code,
-        # ptxas would take that code for divergent, and may then wait after every wgmma.
-        lax.cond(warpgroup == consumers, produce, consume)
-
-    return kernel(
-        body,
-        grid=(tiles.workers,),
-        grid_names=("workers",),
-        num_threads=consumers + 1,
-        thread_name="warpgroup",
+    """A persistent kernel over the tiles. Its producer hands most of its registers to the rest."""
+    return persistent(
+        functools.partial(make_worker, tiles),
+        consumers=consumers,
+        blocks=tiles.workers,
+        registers=REGISTERS[consumers],
         **launch,
     )
 

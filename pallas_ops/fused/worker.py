@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_ops.mosaic import (
+    SHARED_MEMORY,
     Index,
     Ref,
     fetch,
@@ -34,7 +35,6 @@ CHUNK = 64  # each side of what an epilogue takes at once
 CONSUMERS = 2
 OUTBOXES = 2  # of a consumer, which fills one while the other is sent
 BAND = 2048  # rows, which the blocks go across together
-SHARED_MEMORY = 226 * 1024
 
 type Visit = Callable[[jax.Array, jax.Array, Callable[[], jax.Array]], None]
 

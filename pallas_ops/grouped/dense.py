@@ -18,8 +18,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.grouped.groups import Groups
-from pallas_ops.grouped.schedule import own_count, own_tile, padded, persistent
-from pallas_ops.mosaic import Index, Pipeline, Ref, Ring, in_one_warp, store_through, swizzled
+from pallas_ops.grouped.schedule import own_count, own_tile, padded
+from pallas_ops.mosaic import (
+    Index,
+    Pipeline,
+    Ref,
+    Ring,
+    in_one_warp,
+    persistent,
+    store_through,
+    swizzled,
+)
 from pallas_ops.quantized import strips
 from pallas_ops.quantized.kinds import KINDS, Kind
 from pallas_ops.quantized.strips import CHUNK, WARPS

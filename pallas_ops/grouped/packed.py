@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.grouped.groups import Groups
-from pallas_ops.grouped.schedule import SHARED_MEMORY, own_count, own_tile, persistent
-from pallas_ops.mosaic import Ref, Ring, in_one_warp, swizzled
+from pallas_ops.grouped.schedule import own_count, own_tile
+from pallas_ops.mosaic import SHARED_MEMORY, Ref, Ring, in_one_warp, persistent, swizzled
 from pallas_ops.quantized import strips
 from pallas_ops.quantized.kinds import KINDS, Kind
 from pallas_ops.quantized.strips import ROWS, WARPS

@@ -1,41 +1,10 @@
 """What the grouped kernels share: persistent blocks, which deal out the tiles of the result."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import Index, kernel, multiprocessors
-
-SHARED_MEMORY = 226 * 1024  # of a block, less its barriers
-
-
-def persistent(
-    make_worker: Callable[..., Any], *, consumers: int, blocks: int | None = None, **launch: Any
-) -> Callable[..., Any]:
-    """By default a block for each multiprocessor. Its last warpgroup produces for the rest."""
-
-    def body(*arrays: Any, **scratch: Any) -> None:
-        worker = make_worker(*arrays, **scratch)
-        me = lax.axis_index("warpgroup")
-
-        def consume() -> None:
-            worker.consume(me)
-            plgpu.wait_smem_to_gmem(0)
-
-        lax.cond(me == consumers, worker.produce, consume)
-
-    return kernel(
-        body,
-        grid=(blocks or multiprocessors(),),
-        grid_names=("workers",),
-        num_threads=consumers + 1,
-        thread_name="warpgroup",
-        **launch,
-    )
+from pallas_ops.mosaic import Index, multiprocessors
 
 
 def own_count(tiles: Index) -> jax.Array:
