@@ -67,10 +67,12 @@ def test_a_run_of_drafted_tokens(backend):  # noqa: F811
     check(backend, model, {"params": random_weights(model, "params", 0.05)}, [3, 1, 4, 1, 5])
 
 
+@pytest.mark.parametrize("lora", [None, LoraConfig(16, targets=("o_proj", "down_proj"))])
 @pytest.mark.parametrize("tokens", [[3], [3, 1, 4]])
-def test_the_gate_is_an_epilogue(backend, tokens, monkeypatch):  # noqa: F811
+def test_the_gate_is_an_epilogue(backend, tokens, lora, monkeypatch):  # noqa: F811
     gated_product = mock.Mock(wraps=feed_forward.gated_product)
     monkeypatch.setattr(feed_forward, "gated_product", gated_product)
-    model = Transformer(ModelConfig(32, 256, 1, 4, 2, 64, 256))
-    check(backend, model, {"params": random_weights(model, "params", 0.05)}, tokens)
+    model = Transformer(ModelConfig(32, 256, 1, 4, 2, 64, 256), lora=lora)
+    names = ("params", "lora") if lora else ("params",)
+    check(backend, model, {name: random_weights(model, name, 0.05) for name in names}, tokens)
     assert gated_product.called
