@@ -13,7 +13,6 @@ from model.watching import is_watched
 from pallas_ops import fp8, fused
 from pallas_ops.formulas import elementwise, is_one_vector
 from pallas_ops.fused import Gating
-from pallas_ops.quantized.gated import gated_product, takes_gate
 
 SAVE_FP8 = jax.checkpoint_policies.save_only_these_names(fp8.SAVED)
 
@@ -53,9 +52,6 @@ def _as_one_op(x: jax.Array, gated: Gating, *layers: Linear) -> Callable[..., ja
         return lambda x: fp8.gated_mlp(gated, x, weights, implementation=implementation)
     if not spec.fp8 and all(fused.takes(x, matrix, implementation) for matrix in matrices):
         return lambda x: fused.gated_mlp(gated, x, *matrices)
-    (gate, up, _), down, matmul = matrices, layers[2], spec.kernels.implementation("matmul")
-    if not (spec.fp8 or gate.rank or up.rank) and takes_gate(x, gate.weight, up.weight, matmul):
-        return lambda x: down(gated_product(gated, x, gate.weight, up.weight, matmul))
     return None
 
 

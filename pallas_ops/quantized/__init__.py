@@ -65,7 +65,7 @@ def quantized_matmuls(
         )
     if riders and not takes_riders(x, weights, implementation):
         raise ValueError(f"riders need one vector and a Mosaic matvec, and x is {x.shape}")
-    chosen = implementation_for(x, implementation)
+    chosen = _implementation(x, implementation)
     x = floats(x)
     setup = Setup(chosen, x.dtype, jnp.dtype(dtype or x.dtype))
     operands = x.reshape(-1, x.shape[-1]), tuple(weights), formula_of(x)
@@ -76,10 +76,10 @@ def quantized_matmuls(
 def takes_riders(x: jax.Array, weights: Sequence[object], implementation: str) -> bool:
     """Whether thin dense matrices can share the launch of these weights' products."""
     is_fit = x.size == x.shape[-1] and can_ride(x.size) and all(map(is_packed, weights))
-    return is_fit and implementation_for(x, implementation) in ("pallas", "portable")
+    return is_fit and _implementation(x, implementation) in ("pallas", "portable")
 
 
-def implementation_for(x: jax.Array, implementation: str) -> str:
+def _implementation(x: jax.Array, implementation: str) -> str:
     obstacle = dtype_obstacle(x.dtype)
     is_tried = (
         implementation == "auto" and device_obstacle("pallas") and not device_obstacle("portable")

@@ -6,8 +6,7 @@ the tiles (`products.py`), and the warps' sums meet at the end. That takes about
 weight, so memory bounds the speed, or for a small matrix the launch. While it waits for
 its tiles, a warp can make its part of one vector from a formula (`formulas.py`).
 
-Adapters' thin matrices may ride along, in the first blocks (`riders.py`). An MLP's gate and up
-have a kernel of their own, made of the same parts (`gated.py`).
+Adapters' thin matrices may ride along, in the first blocks (`riders.py`).
 
 Only the fetching needs Hopper. On other cards, and for a small matrix, each warp loads its tile
 straight into registers, and more warpgroups hide the wait.
@@ -82,11 +81,6 @@ class Plan(NamedTuple):
             warpgroups = 4
         return cls(span, span - pl.cdiv(columns, TILE_COLUMNS), warpgroups, is_direct)
 
-    @classmethod
-    def for_product(cls, columns: int, strips: int, is_portable: bool, vectors: int) -> "Plan":
-        is_small = vectors == 1 and strips * STRIP * columns <= MOST_DIRECT_WEIGHTS
-        return cls.of(columns, strips, is_portable or is_small, vectors)
-
     @property
     def steps(self) -> int:
         """Of all the warpgroups together."""
@@ -120,8 +114,11 @@ def matvec(
 
     A formula stands in for x. Riders take one vector only.
     """
+    vectors, columns = x.shape
+    padded = pl.next_power_of_2(vectors)
     strips = [pl.cdiv(weight.shape[0], STRIP) for weight in weights]
-    plan = Plan.for_product(x.shape[1], sum(strips), is_portable, len(x))
+    is_small = vectors == 1 and sum(strips) * STRIP * columns <= MOST_DIRECT_WEIGHTS
+    plan = Plan.of(columns, sum(strips), is_portable or is_small, vectors)
 
     def body(multiplied: Any, riding: Any, outs: Any, rides: Any, dots: Ref, **smem: Ref) -> None:
         (xs, weights), (vector, riders) = multiplied, riding
@@ -136,34 +133,22 @@ def matvec(
             when((strip >= 0) & (strip < own))(run)
             strip -= own
 
-    like = tuple(jax.ShapeDtypeStruct((len(x), own * STRIP), dtype) for own in strips)
-    blocks = sum(strips) + sum(map(blocks_of, riders))
-    likes = like, [jax.ShapeDtypeStruct((len(rider),), dtype) for rider in riders]
-    dots = scratch(plan.warpgroups) if riders else None
-    launch = launcher(body, plan.warpgroups, likes, blocks, dots=dots)
-    outs, rides = launch(laid_out(x, formula, weights, plan), _for_riding(formula or x, riders))
-    products = [out[:, : weight.shape[0]] for out, weight in zip(outs, weights, strict=True)]
-    return products + [ride[None] for ride in rides]
-
-
-def laid_out(
-    x: jax.Array,
-    formula: Vector | Interleaved | None,
-    weights: Sequence[QuantizedWeight],
-    plan: Plan,
-) -> tuple[list[Vector], Sequence[QuantizedWeight]]:
-    """x, or its formula, as each weight's strips read it, and the weights as they are fetched."""
-    padded = pl.next_power_of_2(len(x))
-
     def aligned(array: jax.Array) -> jax.Array:
-        return _aligned(jnp.pad(array.reshape(x.shape), ((0, padded - len(x)), (0, 0))), plan)
+        return _aligned(jnp.pad(array.reshape(x.shape), ((0, padded - vectors), (0, 0))), plan)
 
     if isinstance(formula, Interleaved):
         inputs = formula.slices.reshape(1, -1, TILE_SLICES, padded, SLICE)
     else:
         inputs = jax.tree.map(aligned, formula or x)
     by_group = [jax.tree.map(functools.partial(_by_group, weight=one), inputs) for one in weights]
-    return by_group, weights if plan.is_direct else tuple(map(_in_lines, weights))
+    like = tuple(jax.ShapeDtypeStruct((vectors, own * STRIP), dtype) for own in strips)
+    matrices = weights if plan.is_direct else tuple(map(_in_lines, weights))
+    blocks = sum(strips) + sum(map(blocks_of, riders))
+    likes = like, [jax.ShapeDtypeStruct((len(rider),), dtype) for rider in riders]
+    launch = _launch(body, plan, likes, blocks, dots=scratch(plan.warpgroups) if riders else None)
+    outs, rides = launch((by_group, matrices), _for_riding(formula or x, riders))
+    products = [out[:, : weight.shape[0]] for out, weight in zip(outs, weights, strict=True)]
+    return products + [ride[None] for ride in rides]
 
 
 def _for_riding(x: Vector, riders: Sequence[jax.Array]) -> tuple[Vector | None, list[jax.Array]]:
@@ -186,12 +171,11 @@ def chosen_matvec(x: jax.Array, weight: QuantizedWeight, chosen: jax.Array) -> j
 
     vectors = jax.vmap(lambda row: _by_group(_aligned(row[None], plan), weight))(x)
     like = jax.ShapeDtypeStruct((len(x), rows), x.dtype)
-    launch = launcher(body, plan.warpgroups, like, len(x) * strips)
-    return launch(vectors, _in_lines(weight.matrix), chosen)
+    return _launch(body, plan, like, len(x) * strips)(vectors, _in_lines(weight.matrix), chosen)
 
 
-def launcher(
-    body: Callable[..., None], warpgroups: int, like: Any, strips: int, **smem: Any
+def _launch(
+    body: Callable[..., None], plan: Plan, like: Any, strips: int, **smem: Any
 ) -> Callable[..., Any]:
     return kernel(
         body,
@@ -199,11 +183,11 @@ def launcher(
         out_type=like,
         grid=(strips,),
         grid_names=("strips",),
-        num_threads=warpgroups,
+        num_threads=plan.warpgroups,
         thread_name="warpgroup",
         scratch_types={
-            "partial": plgpu.SMEM((warpgroups * STEP_TILES, *SUMS[1:]), jnp.float32),
-            "summed": plgpu.Barrier(num_arrivals=warpgroups),
+            "partial": plgpu.SMEM((plan.warpgroups * STEP_TILES, *SUMS[1:]), jnp.float32),
+            "summed": plgpu.Barrier(num_arrivals=plan.warpgroups),
             **smem,
         },
     )
@@ -220,35 +204,33 @@ def _one_strip(
 ) -> None:
     """Each warp leaves its sums in `partial`. Once all have, the first warpgroup adds them up."""
     me = lax.axis_index("warpgroup")
-    multiply = functools.partial(multiply_strip, plan, x, weight, strip, me)
-    sums = with_loop(multiply, plan, weight, plan.warpgroups)
+    multiply = functools.partial(_multiply, plan, x, weight, strip)
+    sums = multiply(direct_loop) if plan.is_direct else _fetching_ahead(multiply, plan, weight)
     partial[pl.ds(me * STEP_TILES, STEP_TILES)] = sums
     meet(summed)
     when(me == 0)(lambda: _add_up(partial, out, x, weight.shape[1]))
 
 
-def with_loop[T](
-    multiply: Callable[[Loop], T], plan: Plan, weight: QuantizedWeight, warpgroups: int
-) -> T:
-    """All the block's warpgroups must call this together. Each gets buffers of its own."""
-    if plan.is_direct:
-        return multiply(direct_loop)
-    slots = warpgroups * min(STAGES, pl.cdiv(plan.steps, plan.warpgroups))
+def _fetching_ahead(
+    multiply: Callable[[Loop], jax.Array], plan: Plan, weight: QuantizedWeight
+) -> jax.Array:
+    slots = plan.warpgroups * min(STAGES, pl.cdiv(plan.steps, plan.warpgroups))
     buffers = jax.tree.map(
         lambda part: plgpu.SMEM((slots, STEP_TILES, *part.shape[1:]), part.dtype), weight.tiles
     )
     # Scoped, so that matrices of different types share the same shared memory.
     return pl.run_scoped(
         lambda pipeline: multiply(pipeline.loop),
-        Pipeline.allocate(buffers, warpgroups),
+        Pipeline.allocate(buffers, plan.warpgroups),
         collective_axes="warpgroup",
     )
 
 
-def multiply_strip(
-    plan: Plan, x: Vector, weight: QuantizedWeight, strip: jax.Array, me: Index, loop: Loop
+def _multiply(
+    plan: Plan, x: Vector, weight: QuantizedWeight, strip: jax.Array, loop: Loop
 ) -> jax.Array:
-    """Warpgroup `me`'s share of the strip times the vectors, as [warps, rows, vectors]."""
+    """This warpgroup's share of the strip times the vectors, as [warps, rows, vectors]."""
+    me = lax.axis_index("warpgroup")
     first_slice = strip * (weight.shape[1] // SLICE)
     own_tile = lax.div(first_slice, TILE_SLICES)
     first_tile = jnp.minimum(own_tile, weight.tiles.codes.shape[0] - plan.span)
@@ -259,7 +241,7 @@ def multiply_strip(
     last = plan.span - STEP_TILES
     is_ragged = plan.span % STEP_TILES > 0
 
-    def start_of(step: Index) -> Index:
+    def start_of(step: Index) -> jax.Array:
         return (step * plan.warpgroups + me) * STEP_TILES
 
     def tiles_of(step: Index, first: Index) -> pl.Slice:
@@ -285,7 +267,7 @@ def multiply_strip(
     steps: Index = plan.steps // plan.warpgroups
     if plan.steps % plan.warpgroups:
         steps += jnp.where(me < plan.steps % plan.warpgroups, 1, 0)
-    if isinstance(x, Formula | Normed) and plan.steps <= max(2 * plan.warpgroups, 3):
+    if isinstance(x, Formula | Normed) and plan.steps <= 2 * plan.warpgroups:
         # So short a loop would be unrolled, in registers that cost a resident block.
         steps = not_hoisted(jnp.int32(steps))
     return loop(steps, sources, add_step, Totals.zeros(x)).by_vector(like.shape[-2])
@@ -295,23 +277,20 @@ def _add_up(partial: Ref, out: Ref, x: Vector, columns: int) -> None:
     """Sum [warps, rows, 8] over the warps, into [vectors, rows], a power of two at a time."""
     done = 0
     for count in (count for count in (8, 4, 2, 1) if out.shape[0] & count):
-        sums = added_up(partial, range(partial.shape[0]), done, count, x, columns)
-        store(out.at[done : done + count], sums.astype(out.dtype))
+        _add_up_some(partial, out.at[done : done + count], done, x, columns)
         done += count
 
 
-def added_up(
-    partial: Ref, warps: range, first: int, vectors: int, x: Vector, columns: int
-) -> jax.Array:
-    """These warps' products with a power of two of the vectors, as float32 [vectors, rows]."""
+def _add_up_some(partial: Ref, out: Ref, first: int, x: Vector, columns: int) -> None:
+    vectors = out.shape[0]
     layout = tiled(warps=(max(vectors // 2, 1), 1), lanes=(min(vectors, 2), STRIP), vector=1)
 
     def total(first: int) -> jax.Array:
-        sums = (partial.at[warp, :, first : first + vectors].T for warp in warps)
+        sums = (partial.at[warp, :, first : first + vectors].T for warp in range(partial.shape[0]))
         return functools.reduce(jnp.add, (load(own, layout) for own in sums))
 
     scale = lax.rsqrt(total(1) * (1 / columns) + x.eps) if isinstance(x, Normed) else 1
-    return total(first) * scale
+    store(out, (total(first) * scale).astype(out.dtype))
 
 
 def _in_lines(weight: QuantizedWeight) -> QuantizedWeight:

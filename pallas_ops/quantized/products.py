@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_ops.formulas import Formula, Normed, evaluate
-from pallas_ops.mosaic import Index, Ref, filled, load, spread
+from pallas_ops.mosaic import Ref, filled, load, spread
 from pallas_ops.quantized.kinds import Kind
 from pallas_ops.quantized.ptx import FRAGMENT, MAX_VECTORS, only_vector, vectors_layout, warp_mma
 from pallas_ops.quantized.tiles import SLICE, STEP_TILES, STRIP, Tiles
@@ -43,7 +43,7 @@ class Totals(NamedTuple):
         squares = filled(shape, 0, layout) if isinstance(x, Normed) else None
         return cls(filled(SUMS, 0, FRAGMENT), squares)
 
-    def unless(self, warps: Index, before: "Totals") -> "Totals":
+    def unless(self, warps: jax.Array, before: "Totals") -> "Totals":
         """So many of the first warps keep what they had before, so that no tile counts twice."""
 
         def choose(new: jax.Array, old: jax.Array, layout: Any) -> jax.Array:

@@ -170,8 +170,6 @@ def _call_work(
         case "quantized_matvec" if "chosen_matvec" in call.scope and (choices := occupancy.choices):
             unread = _total(inputs[1:]) * (1 - choices.reached)
             return 2 * choices.pairs * _packed_size(inputs) / choices.experts, nbytes - unread
-        case "quantized_matvec" if "gated_matvec" in call.scope:  # It writes interleaved slices.
-            return 2 * _packed_size(inputs) * call.outputs[0].dims[1], nbytes
         case "quantized_matvec":
             return 2 * _packed_size(inputs) * call.outputs[0].dims[0], nbytes
         case "logit_powers":

@@ -1,14 +1,13 @@
 """One stream's fused kernels, wired as the model wires them, against float32 through XLA."""
 
 import dataclasses
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from model import KVCache, LoraConfig, ModelConfig, Transformer, feed_forward
+from model import KVCache, LoraConfig, ModelConfig, Transformer
 from model.lora import DROPOUT, RANKS, dropout_keys, own_ranks
 from model.mixers import Runs
 from tests.generation.test_through_kernels import random_weights
@@ -65,14 +64,3 @@ def test_without_biases_the_next_kernels_add_an_adapters_parts(backend):  # noqa
 def test_a_run_of_drafted_tokens(backend):  # noqa: F811
     model = Transformer(CONFIG)
     check(backend, model, {"params": random_weights(model, "params", 0.05)}, [3, 1, 4, 1, 5])
-
-
-@pytest.mark.parametrize("lora", [None, LoraConfig(16, targets=("o_proj", "down_proj"))])
-@pytest.mark.parametrize("tokens", [[3], [3, 1, 4]])
-def test_the_gate_is_an_epilogue(backend, tokens, lora, monkeypatch):  # noqa: F811
-    gated_product = mock.Mock(wraps=feed_forward.gated_product)
-    monkeypatch.setattr(feed_forward, "gated_product", gated_product)
-    model = Transformer(ModelConfig(32, 256, 1, 4, 2, 64, 256), lora=lora)
-    names = ("params", "lora") if lora else ("params",)
-    check(backend, model, {name: random_weights(model, name, 0.05) for name in names}, tokens)
-    assert gated_product.called
