@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -25,7 +26,7 @@ from pallas_ops.quantized.kinds import KINDS
 from pallas_ops.weights import Weight
 from scops.errors import UserError
 from scops.formats.fingerprint import fingerprint
-from scops.formats.placement import dtype_at, place
+from scops.formats.placement import dtype_at, place, sent
 from scops.formats.quantize import quantize_weight
 from scops.formats.tensors import FLOATS, StoredTensor, Tensor
 from scops.text import Tokenizer
@@ -101,21 +102,22 @@ class StoredModel(NamedTuple):
         """The parameters, and their fingerprint. `quantize` names a mix for dense matrices."""
         _report_growth(self.tensors.values())
         device = jax.config.jax_default_device  # Other threads do not inherit it.
+        # With several threads at a GPU at once, a tensor has come out damaged, if rarely.
+        turn = threading.Lock()
 
         def load_one(path: ParamPath) -> tuple[Any, int]:
-            with self.tensors[path].read() as tensor, jax.default_device(device):
-                value: Weight | np.ndarray = self._parameter(path, tensor)
-                if quantize:
-                    value = quantize_weight(path, value, self.config, quantize)
-                value = place(value, dtype_at(path, self.config, dtype), mesh)
-                checksum = zlib.crc32(tensor.data.data)
-                return jax.block_until_ready(value), checksum  # Waiting bounds copies in flight.
+            with self.tensors[path].read() as tensor:
+                checksum = zlib.crc32(tensor.data.data)  # This brings its pages in.
+                with turn, jax.default_device(device):
+                    value: Weight | np.ndarray = self._parameter(path, tensor)
+                    if quantize:
+                        value = quantize_weight(path, value, self.config, quantize)
+                    value = place(value, dtype_at(path, self.config, dtype), mesh)
+                    return jax.block_until_ready(value), checksum
 
         # Repacking holds a tensor twice, so the largest go first, while there is most room.
         by_size = sorted(self.tensors, key=lambda path: -self.tensors[path].nbytes)
-        # The quantizer holds a dense matrix on the device, and one keeps it busy.
-        threads = 1 if quantize else min(MAX_THREADS, os.cpu_count() or 1)
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
             loaded = dict(zip(by_size, pool.map(load_one, by_size), strict=True))
         params = unflatten_dict({path: loaded[path][0] for path in self.tensors})
         checksums = {path: checksum for path, (_, checksum) in loaded.items()}
@@ -133,7 +135,8 @@ class StoredModel(NamedTuple):
         data, kind, shape = tensor
         layout = self.spelling.layout(path, self.config)
         if len(shape) > 1 and kind in QuantizedWeight.KINDS and not self.config.is_router(path):
-            return QuantizedWeight.from_ggml(layout.from_file(data), kind, shape)
+            rows = layout.from_file(data).reshape(-1, data.shape[-1])
+            return QuantizedWeight.from_ggml(sent(rows), kind, shape)
         return layout.from_file(tensor.dense())
 
 
