@@ -25,9 +25,8 @@ _PLACES = {
     "rotation": r"Transformer\.(hidden|extend)",
     "head and loss": r"Transformer\.(loss|log_probs)",
 }
-# `jax.checkpoint` names its recomputation. That of an offloaded layer, or of a piece of its MLP, is
-# a `jvp` in the backward pass.
-_RECOMPUTED = re.compile(r"rematted_computation|transpose\(.*/(layers_\d+/jvp|body/jvp\(mlp)")
+# `jax.checkpoint` names its recomputation. That of an MLP's piece is a `jvp` in the backward pass.
+_RECOMPUTED = re.compile(r"rematted_computation|transpose\(.*/body/jvp\(mlp")
 # A fusion is named after the first of these that it holds.
 _KINDS = {
     "dot": "matmul",
