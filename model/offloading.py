@@ -15,6 +15,7 @@ from pallas_ops.attention.pallas import ATTENDED
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 MIXED = "mixed"  # A mixer's output has this name under `jax.checkpoint`.
+KEEPING = jax.checkpoint_policies.save_only_these_names(MIXED, ATTENDED)  # one, for shared traces
 MOST_KEEPING_TOKENS = 16_384  # Past this only a layer's inputs are saved, to spare the host.
 # XLA lets two copies be under way at once, and would wait for those before it starts a third.
 MANY_COPIES = {"xla_gpu_experimental_parallel_async_compute_limit": 8}
@@ -40,8 +41,7 @@ def offloaded(
 
 
 def _forward(layer: Layer, is_last: bool, x: jax.Array, others: Any, baton: jax.Array) -> Any:
-    names = (MIXED, ATTENDED) if x.size // x.shape[-1] <= MOST_KEEPING_TOKENS else ()
-    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    policy = KEEPING if x.size // x.shape[-1] <= MOST_KEEPING_TOKENS else None
     output, pull_back = jax.vjp(jax.checkpoint(layer, policy=policy), x, others)
     staying = set(map(id, jax.tree.leaves(pull_back if is_last else others)))
     pull_back = jax.tree.map(
