@@ -1,8 +1,9 @@
 """Figures recorded on an H100 80GB HBM3 at 700 W, for the peers that are not run.
 
-The versions were jax 0.11.2, torch 2.11.0, cuDNN 9.19, transformers 5.17, peft 0.21, TRL 1.20 and
-Unsloth 2026.10.9. llama.cpp is the CUDA build in llama-cpp-python 0.3.38, with flash attention and
-CUDA graphs, without sampling, on files of random weights in the same shapes and types.
+The versions were jax 0.11.2, torch 2.11.0, cuDNN 9.19, transformers 5.17, peft 0.21, TRL 1.20,
+torchao 0.17 and Unsloth 2026.10.9. llama.cpp is the CUDA build in llama-cpp-python 0.3.38, with
+flash attention and CUDA graphs, without sampling, on files of random weights in the same shapes
+and types.
 """
 
 from benchmarks.shapes import ATTENTION
@@ -46,7 +47,8 @@ RECORDED: dict[str, dict[str, float]] = {
     "cuBLAS bf16": _matvec(16.0, 82.2, 44.2),
     "torch.compile": _training("124m", 514_700, 28.4) | _training("1b", 65_100, 40.5),
     "plain JAX": _training("124m", 466_500, 38.2) | _training("1b", 64_100, 46.5),
-    "transformers": _training("experts", 150_100, 28.9),
+    "transformers": _training("experts", 150_600, 28.9),
+    "torchao": _training("1b-fp8", 71_900, 32.7),
     "TRL": {"grpo/8b/step": 59.6, "grpo/8b/memory": 21.7},
     "Unsloth": _training("qlora", 10_660, 8.0)
     | _training("qlora-auto", 10_660, 8.0)

@@ -92,10 +92,9 @@ def test_tables_mark_recorded_peers_and_turn_times_into_speedups():
     assert second.split() == ["cuBLAS", "bf16", "16*", "4.00x"]
 
 
-def test_every_peer_that_has_run_has_a_recorded_figure_and_every_figure_a_row():
+def test_every_peer_has_a_recorded_figure_and_every_figure_a_row():
     recorded = {(who, name) for who, figures in RECORDED.items() for name in figures}
-    never_run = {("torchao", f"training/1b-fp8/{figure}") for figure in ("speed", "memory")}
-    assert {(who, row.name) for row in ROWS for who in row.peers} == recorded | never_run
+    assert {(who, row.name) for row in ROWS for who in row.peers} == recorded
 
 
 def test_the_decode_limit_counts_the_files_own_bytes(tmp_path, monkeypatch):
