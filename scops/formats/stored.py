@@ -117,7 +117,9 @@ class StoredModel(NamedTuple):
 
         # Repacking holds a tensor twice, so the largest go first, while there is most room.
         by_size = sorted(self.tensors, key=lambda path: -self.tensors[path].nbytes)
-        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+        # The quantizer is slower than reading, so more threads would only hold more tensors.
+        threads = 1 if quantize else min(MAX_THREADS, os.cpu_count() or 1)
+        with ThreadPoolExecutor(threads) as pool:
             loaded = dict(zip(by_size, pool.map(load_one, by_size), strict=True))
         params = unflatten_dict({path: loaded[path][0] for path in self.tensors})
         checksums = {path: checksum for path, (_, checksum) in loaded.items()}

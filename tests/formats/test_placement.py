@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_ops.quantized import is_packed
 from scops.errors import UserError
 from scops.formats import load_model, placement, stored
 
@@ -46,3 +47,17 @@ def test_a_model_goes_one_checked_tensor_at_a_time(tiny_model, monkeypatch, name
     assert jax.tree.all(jax.tree.map(np.array_equal, loaded.params, plain.params))
     weights = jax.tree.leaves(loaded.params, lambda node: not isinstance(node, dict))
     assert len(checked) == sum(len(weight.shape) > 1 for weight in weights)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5-moe"])
+def test_a_matrix_is_checked_before_and_after_it_is_quantized(tiny_model, monkeypatch, name):
+    plain = load_model(tiny_model(name), quantize="q8_0")
+    checked, sums = [], placement._column_sums
+    monkeypatch.setattr(placement, "_is_on_cpu", lambda: False)
+    monkeypatch.setattr(placement, "_column_sums", lambda x: checked.append(x.dtype) or sums(x))
+    loaded = load_model(tiny_model(name), quantize="q8_0")
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded.params, plain.params))
+    weights = jax.tree.leaves(loaded.params, lambda node: not isinstance(node, dict))
+    packed, matrices = sum(map(is_packed, weights)), sum(len(one.shape) > 1 for one in weights)
+    assert checked.count(np.uint8) == packed > 0
+    assert len(checked) == packed + matrices

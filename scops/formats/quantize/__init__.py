@@ -15,6 +15,7 @@ from pallas_ops import QuantizedWeight
 from pallas_ops.quantized.kinds import KINDS
 from pallas_ops.weights import Weight
 from scops.errors import UserError
+from scops.formats.placement import sent
 from scops.formats.quantize.blocks import ENCODERS
 from scops.formats.quantize.mix import MIXES, kind_in_mix
 from scops.formats.quantize.search import FLOAT16_MAX, Chunk
@@ -56,8 +57,8 @@ def quantize_weight(
     kind = kind_in_mix(mix, path, weight.shape[-1], config) if weight.ndim > 1 else "F32"
     if kind not in ENCODERS:
         return weight
-    blocks = quantize_matrix(weight, kind, "/".join(path))
-    return QuantizedWeight.from_ggml(blocks, kind, weight.shape)
+    blocks = quantize_matrix(sent(weight), kind, "/".join(path))
+    return QuantizedWeight.from_ggml(sent(blocks.reshape(-1, blocks.shape[-1])), kind, weight.shape)
 
 
 def quantize_matrix(
