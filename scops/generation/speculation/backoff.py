@@ -41,11 +41,17 @@ class Backoff(NamedTuple):
         attention = Sizes.of(model).pages.get(0, 0) / PAGE / weights
         return cls(draft.count, drafting + experts, attention, draft.backs_off)
 
+    @property
+    def can_pay(self) -> bool:
+        """Whether `pays` would hold if every guess were right. The rows cancel out of that."""
+        fixed, per_token = _verifying_costs()
+        return fixed + self.overhead < self.drafts * (1 - per_token)
+
     def pays(self, rows: Sequence[Row]) -> bool:
         """Whether a round should give these rows more tokens than plain steps in the same time."""
         if not self.is_on:
             return True
-        fixed, per_token = ON_A_CPU if jax.default_backend() == "cpu" else ON_A_GPU
+        fixed, per_token = _verifying_costs()
         attention = self.attention * sum(row.length for row in rows)
 
         def cost(places: int) -> float:
@@ -53,3 +59,7 @@ class Backoff(NamedTuple):
 
         steps = (cost(self.drafts + 1) + fixed + self.overhead) / cost(1)
         return sum(row.acceptance.expected_tokens(self.drafts) for row in rows) > steps * len(rows)
+
+
+def _verifying_costs() -> tuple[float, float]:
+    return ON_A_CPU if jax.default_backend() == "cpu" else ON_A_GPU

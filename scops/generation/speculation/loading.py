@@ -9,6 +9,7 @@ from scops.errors import UserError
 from scops.formats import LoadedModel, load_model
 from scops.formats.mtp import is_mtp_file, load_mtp
 from scops.formats.source import locate
+from scops.generation.speculation.backoff import Backoff
 from scops.generation.speculation.drafter import Draft
 from scops.generation.speculation.networks import Mtp, SmallerModel
 from scops.generation.speculation.ngram import Ngram
@@ -22,6 +23,13 @@ def load_draft(
     """`ngram`, `mtp`, an MTP block's own GGUF, or any MODEL. It runs in the way of `like`."""
     if source is None:
         return None
+    draft = _read(source, tokens, model, like)
+    if not Backoff.of(like, draft).can_pay:
+        logger.warning("Nothing will be drafted: the drafter is too large to save this model time.")
+    return draft
+
+
+def _read(source: str | Path, tokens: int | None, model: LoadedModel, like: Transformer) -> Draft:
     if source == "ngram":
         return Draft(Ngram(), tokens=tokens)
     file = None if source == "mtp" else _located(source)
