@@ -285,7 +285,7 @@ def _with_reasoning_apart(reply: Message) -> Message:
 
 
 def left_out(what: str) -> str:
-    return f"this chat template would leave out {what}. Use another template, or remove it."
+    return f"this chat template would leave out {what}. Remove that, or use another template."
 
 
 def _other_fields(message: Message) -> list[str]:
