@@ -34,6 +34,7 @@ def with_block(request, tiny_model, gguf_contents, write_gguf, tmp_path):  # noq
     return write_gguf(tmp_path / "whole.gguf", metadata, tensors | block)
 
 
+@pytest.mark.slow
 def test_a_model_drafts_with_its_own_block(scops, with_block, monkeypatch):
     monkeypatch.setattr("scops.generation.engine.Backoff.pays", lambda *_: True)
     command = "infer", with_block, *REPEATING, "--dtype", "float32", "--json"

@@ -63,6 +63,7 @@ def with_adapter(loaded):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", REMAT_LEVELS)
 @pytest.mark.parametrize("trained", ["params", "lora"])
 @pytest.mark.parametrize("backend", ["lowered", "gpu"], indirect=True)
@@ -114,6 +115,7 @@ def test_recomputing_changes_no_gradient():
     assert max(distance(other, plain) for other in others) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", ["none", "full"])
 def test_a_precise_model_is_nearer_to_float32(remat):
     model = Transformer(ModelConfig(64, 32, 12, 2, 1, 16, 64), kernels="xla", remat=remat)

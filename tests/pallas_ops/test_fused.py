@@ -102,6 +102,7 @@ def test_a_gate_with_a_derivative_of_its_own(backend):
     check_mlp(backend, reglu, 256, 256, 256, [0, 0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2304, 4096])
 def test_more_tiles_than_blocks_and_a_short_last_band(backend, rows):
     if backend.name == "interpreted":
