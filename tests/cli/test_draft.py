@@ -71,6 +71,7 @@ def test_bad_draft_tokens_are_refused_before_the_model_is_read(scops, command, f
     assert outcome.status == 2 and message in outcome.err
 
 
+@pytest.mark.slow
 def test_a_drafter_that_can_never_pay_is_named_at_the_start(scops, llama):
     as_large = scops("infer", llama, *REPEATING, "--draft", llama)
     assert "the drafter is too large" in as_large.err and "nothing drafted" in as_large.err

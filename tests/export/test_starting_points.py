@@ -42,6 +42,7 @@ def tides(tiny_model, tmp_path_factory):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "lora"),
     [

@@ -81,6 +81,7 @@ def test_the_first_token_comes_before_decoding_compiles_and_then_the_device_stay
     assert [shape.is_prefill for shape in calls] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_prepared_engine_compiles_nothing_whatever_its_rows(engine, caplog):
     engine = dataclasses.replace(engine, vocab_size=100)
     told = []

@@ -81,6 +81,7 @@ def test_filters_combine_as_in_transformers(torch, transformers):
         np.testing.assert_allclose(ours, scores.softmax(-1)[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_draws_follow_the_filtered_distribution_across_seeds_and_positions():
     logits, sampling, rows = (
         np.log(np.array([0.05, 0.4, 0.1, 0.3, 0.15], np.float32)),

@@ -56,6 +56,7 @@ def is_listening(server):
     return False
 
 
+@pytest.mark.slow
 def test_a_day_of_serving_a_run(steered, run):
     expected = scops.load(run).generate("The owl", max_tokens=8)
     with steered.client as client:

@@ -117,6 +117,7 @@ def test_the_loss_metrics_and_gradients_are_trls(
         assert np.linalg.norm(grad - expected) < 1e-3 * np.linalg.norm(expected), path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
 def test_a_run_learns_and_resumes_against_the_same_reference(tiny_model, dpo, logged, lora):
     rows = [{"prompt": f"take {n}", "chosen": " this work", "rejected": " any"} for n in range(40)]

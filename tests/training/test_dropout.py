@@ -16,6 +16,7 @@ def test_dropout_zeroes_inputs_and_scales_up_the_rest():
     assert kept.mean() == pytest.approx(1, abs=0.02) and (kept[0] != kept[1]).any()
 
 
+@pytest.mark.slow
 def test_masks_change_with_the_step_but_not_with_accumulation_and_validation_has_none(
     random_model, random_batch
 ):

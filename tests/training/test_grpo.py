@@ -138,6 +138,7 @@ def test_equal_and_missing_rewards_give_no_advantage():
     np.testing.assert_allclose(advantages(rewards, "group"), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_resumes_with_the_same_rollouts(grpo, logged, folder, tmp_path, capsys):
     config = grpo("train.steps=12", "checkpoint.every=6")
     dry_run(config)
@@ -192,6 +193,7 @@ def test_an_async_reward_keeps_its_event_loop(folder, tiny_model):
         assert model.grade(folder / "sums.jsonl", [judged], max_tokens=1).metrics["reward"] == 1
 
 
+@pytest.mark.slow
 def test_loading_a_run_runs_none_of_its_rewards(grpo, logged, folder, tmp_path):
     marker, code = tmp_path / "ran", tmp_path / "marking.py"
     code.write_text(f"open({str(marker)!r}, 'w').close()\n{REWARDS}")

@@ -95,6 +95,7 @@ def test_on_a_gpu_a_whole_run_takes_the_sharded_path(gpu, small, logged, monkeyp
     assert len(plain) == 12 and sharded == [pytest.approx(line, rel=2e-2) for line in plain]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full", "lora", "qlora"])
 def test_the_sharded_step_lowers_for_cuda_and_moves_no_activations(kind):
     def pack(weight):

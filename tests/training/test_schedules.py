@@ -9,6 +9,7 @@ from scops.training import train
 WSD = "optimizer={schedule: wsd, decay_steps: 3}", "checkpoint={every: 2, keep: 1}"
 
 
+@pytest.mark.slow
 def test_an_extended_run_is_what_a_longer_one_would_have_been(small, logged, tmp_path):
     whole = logged(train(small(tmp_path / "whole", *WSD, "train.steps=15")))
     short = logged(run := train(small(tmp_path / "run", *WSD, "train.steps=10")))
