@@ -47,8 +47,8 @@ def tides(tiny_model, tmp_path_factory):
     ("source", "lora"),
     [
         ("qwen2-Q8_0.gguf", "lora={rank: 2, targets: [v_proj]}"),
-        pytest.param("llama", "lora={rank: 2, targets: [all, lm_head]}", marks=pytest.mark.slow),
-        pytest.param("llama", "lora=null", marks=pytest.mark.slow),
+        ("llama", "lora={rank: 2, targets: [all, lm_head]}"),
+        ("llama", "lora=null"),
     ],
 )
 def test_a_new_token_trains_resumes_loads_and_exports(
