@@ -1,7 +1,6 @@
 """The part of a layer that works on each token alone."""
 
 import math
-from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -28,31 +27,28 @@ class GatedMLP(Layer):
         self.down_proj = Linear(spec, ffn_width, width, init_std=spec.output_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gated = gating(self.spec.config)
-        if mlp := _as_one_op(x, gated, self.gate_proj, self.up_proj, self.down_proj):
-            return mlp(x)
+        """Where there is an op for it, the gate is computed inside the matmuls or their casts."""
+        gated, down = gating(self.spec.config), self.down_proj
+        layers = self.gate_proj, self.up_proj, down
+        implementation = self.spec.kernels.implementation("fused")
+        if not self.spec.fp8 and all(map(_is_only_a_matrix, layers)):
+            matrices = [layer.adapted for layer in layers]
+            if all(fused.takes(x, matrix, implementation) for matrix in matrices):
+                return fused.gated_mlp(gated, x, *matrices)
         gate, up = project(x, self.gate_proj, self.up_proj)
+        if self.spec.fp8 and _is_only_a_matrix(down) and fp8.is_wide(down.weight):
+            return fp8.gated_matmul(gated, gate, up, down.adapted, implementation=implementation)
         # A remat would keep weights from being drawn op by op, and hide one token's formulas.
         if self.is_initializing() or is_one_vector(x):
-            return self.down_proj(gated(gate, up))
+            return down(gated(gate, up))
         # The backward pass reads gate and up anyway, so it recomputes their product.
         finish = nn.remat(lambda down, gate, up: down(gated(gate, up)), policy=SAVE_FP8)
-        return finish(self.down_proj, gate, up)
+        return finish(down, gate, up)
 
 
-def _as_one_op(x: jax.Array, gated: Gating, *layers: Linear) -> Callable[..., jax.Array] | None:
-    """The same MLP with its gate inside the matmuls or their casts, if there is an op for that."""
-    spec = layers[0].spec
-    implementation = spec.kernels.implementation("fused")
-    if any(layer.biased or layer.keeps_adapter_apart or is_watched(layer) for layer in layers):
-        return None
-    matrices = [layer.adapted for layer in layers]
-    if spec.fp8 and all(fp8.is_wide(one.weight) and not one.rank for one in matrices):
-        weights = [matrix.weight for matrix in matrices]
-        return lambda x: fp8.gated_mlp(gated, x, weights, implementation=implementation)
-    if not spec.fp8 and all(fused.takes(x, matrix, implementation) for matrix in matrices):
-        return lambda x: fused.gated_mlp(gated, x, *matrices)
-    return None
+def _is_only_a_matrix(layer: Linear) -> bool:
+    """Whether an op may take its matrix and adapter, and never call it."""
+    return not (layer.biased or layer.keeps_adapter_apart or is_watched(layer))
 
 
 def gating(config: ModelConfig) -> Gating:

@@ -15,8 +15,8 @@ from model.lora import DROPOUT, RANKS, LoraConfig, initializer_of_a
 from model.sharding import gathered
 from pallas_ops import adapters, rms_norm, weights
 from pallas_ops.dispatch import Kernels
+from pallas_ops.fp8.norm import rms_norm_for_fp8
 from pallas_ops.fused import Adapted
-from pallas_ops.norm import rms_norm_for_fp8
 
 INIT_STD = 0.02
 

@@ -12,10 +12,11 @@ from model.experts import ROUTING
 from model.offloading import CannotOffloadError, offloaded
 from model.sharding import is_sharded, paced
 from model.watching import is_watched
+from pallas_ops.fp8.crossing import jit_in_fp8
 
 
 def layer_calls(
-    layers: Sequence[nn.Module], x: jax.Array, *, offloads: bool = False
+    layers: Sequence[nn.Module], x: jax.Array, *, offloads: bool = False, in_fp8: bool = False
 ) -> Sequence[Callable[..., Any]]:
     """The layers as functions, to be called in order.
 
@@ -34,11 +35,14 @@ def layer_calls(
     if not is_shared and not is_sharded(variables):
         return layers
 
+    jit: Callable[..., Any] = jit_in_fp8 if in_fp8 else jax.jit
+
     # Made anew for each pass, so that no trace outlives an edit.
-    @functools.partial(jax.jit, static_argnums=0)
-    def shared(unbound: nn.Module, x: jax.Array, others: tuple[Any, ...]) -> Any:
+    @functools.partial(jit, static_argnums=2)
+    def shared(x: jax.Array, others: tuple[Any, ...], unbound: nn.Module) -> Any:
         own, *arguments = others
-        return unbound.apply(own, x, *arguments, mutable=ROUTING if is_routing else [])
+        output, sown = unbound.apply(own, x, *arguments, mutable=ROUTING if is_routing else [])
+        return *output, sown
 
     baton = jnp.zeros_like(x) if offloads else x
 
@@ -49,16 +53,19 @@ def layer_calls(
         if not is_shared:
             with_paced = nn.map_variables(_call, "params", lambda _: {"params": own["params"]})
             return with_paced(layer, x, *arguments)
-        run = functools.partial(shared, layer.clone(parent=None, name=None))
+
+        def run(x: jax.Array, others: tuple[Any, ...]) -> Any:
+            return shared(x, others, layer.clone(parent=None, name=None))
+
         with jax.named_scope(str(layer.name)):
             others = own, *arguments
             if offloads:
-                (output, sown), baton = offloaded(run, layer is layers[-1], x, others, baton)
+                (*output, sown), baton = offloaded(run, layer is layers[-1], x, others, baton)
             else:
-                output, sown = run(x, others)
+                *output, sown = run(x, others)
         for name, value in sown.get(ROUTING, {}).items():
             layer.put_variable(ROUTING, name, value)
-        return output
+        return tuple(output)
 
     return [functools.partial(call, index) for index in range(len(layers))]
 

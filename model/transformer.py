@@ -59,7 +59,7 @@ class Transformer(nn.Module):
             nn.share_scope(self, self.layer_embeddings)  # Its weights stand beside the embedding.
         inner = replace(spec, fp8=self.fp8)
         self.layers = [block(inner, config.mixer(i), self.remat) for i in range(config.layers)]
-        self.norm = RMSNorm(spec)
+        self.norm = RMSNorm(inner)
         tied_to = self.embed_tokens if config.tied_embeddings else None
         self.lm_head = Vocabulary(spec, config.width, config.vocab_size, tied_to=tied_to)
 
@@ -168,7 +168,8 @@ class Transformer(nn.Module):
         states = list(before or [None] * self.config.layers)
         lenders = self.config.lenders
         offloads = self.remat == "offload"
-        for index, layer in enumerate(layer_calls(self.layers, x, offloads=offloads)):
+        calls = layer_calls(self.layers, x, offloads=offloads, in_fp8=self.fp8)
+        for index, layer in enumerate(calls):
             if (offloads or self.remat == "full") and stream is not None:
                 x, stream = x + stream, None  # Save one array a layer, not two.
             state = states[lenders.get(index, index)]  # A layer may read an earlier one's.

@@ -5,6 +5,7 @@ formula, the matvec reads the formula's operands in place of that result, and XL
 nothing else reads it. A note holds for one array: whatever else is done to it gives a new one.
 
 A few vectors are too much work for a prologue. Their kernel notes a copy in the matvec's layout.
+Training in `fp8` hands its casts over in notes too.
 """
 
 import dataclasses
@@ -20,9 +21,7 @@ from jax.experimental.pallas import next_power_of_2
 MOST_INTERLEAVED = 8  # vectors
 INTERLEAVED_COLUMNS = 16
 
-type Note = Formula | Normed | Interleaved | Pending
-
-_notes: dict[int, Note] = {}
+_notes: dict[int, object] = {}
 
 
 @jax.tree_util.register_dataclass
@@ -67,11 +66,15 @@ def evaluate(x: Formula | jax.Array) -> jax.Array:
     return x.function(*map(evaluate, x.operands)) if isinstance(x, Formula) else x
 
 
-def noted(result: jax.Array, note: Note) -> jax.Array:
+def noted(result: jax.Array, note: object) -> jax.Array:
     """`result`, whose note is kept for as long as it is."""
     _notes[id(result)] = note
     weakref.finalize(result, _notes.pop, id(result), None)
     return result
+
+
+def note_of(x: jax.Array) -> object:
+    return _notes.get(id(x))
 
 
 def is_one_vector(x: jax.Array) -> bool:
@@ -80,7 +83,7 @@ def is_one_vector(x: jax.Array) -> bool:
 
 
 def formula_of(x: jax.Array) -> Formula | Normed | Interleaved | None:
-    return None if isinstance(note := _notes.get(id(x)), Pending) else note
+    return note if isinstance(note := note_of(x), Formula | Normed | Interleaved) else None
 
 
 def pending(x: jax.Array) -> jax.Array:
@@ -88,7 +91,7 @@ def pending(x: jax.Array) -> jax.Array:
 
 
 def is_pending(x: jax.Array) -> bool:
-    return isinstance(_notes.get(id(x)), Pending)
+    return isinstance(note_of(x), Pending)
 
 
 def expanded(x: jax.Array) -> Formula | jax.Array:

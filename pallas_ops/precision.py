@@ -5,6 +5,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 MOST_PLAIN_ROWS = 512  # For fewer, splitting a float32 weight costs more than it saves.
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+LEAST_SCALE = 2.0**-100  # Its inverse must stay finite.
+EXPONENT_BITS = 0x7F80_0000  # of a float32
 
 
 def floats(x: jax.Array) -> jax.Array:
@@ -12,6 +15,17 @@ def floats(x: jax.Array) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValueError(f"expected an array of floats, not of {x.dtype}")
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+def fp8_scale(bound: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The power of two that brings values up to `bound` into `dtype`. Kernels can call it too.
+
+    The card's cast makes an infinity finite, so the scale must hand the fault on.
+    """
+    bits = jax.lax.bitcast_convert_type(bound.astype(jnp.float32), jnp.int32)
+    power = jax.lax.bitcast_convert_type(bits & EXPONENT_BITS, jnp.float32)
+    scale = jnp.maximum(power * 2.0 ** (2 - jnp.finfo(dtype).maxexp), LEAST_SCALE)
+    return jnp.where(power < jnp.inf, scale, jnp.nan)
 
 
 def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

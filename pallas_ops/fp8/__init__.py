@@ -1,11 +1,14 @@
 """Matmuls in fp8, for both passes of training. cuBLAS multiplies.
 
-Inputs and weights are e4m3, and gradients e5m2 (`casting.py`). A norm, an MLP's gate and its
-gradient are computed inside the cast, and never written in 16 bits.
+Inputs and weights are e4m3, and gradients e5m2 (`casting.py`). A cast apart costs about what fp8
+gains, so a norm (`norm.py`), an MLP's gate and their gradients hand over fp8 themselves. A gradient
+must keep its array's dtype, so its fp8 goes beside it as a note (`formulas.py`). XLA drops the 16
+bits if nothing else reads them, and an array that has no note is cast as it stands.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,18 +20,18 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from pallas_ops.dispatch import UnsupportedError, choose, device_obstacle
-from pallas_ops.formulas import Normed, formula_of
+from pallas_ops.formulas import Normed, note_of, noted
 from pallas_ops.fp8.casting import (
-    E4M3,
-    E5M2,
     Operand,
     Scaled,
+    as_matrix,
     cast,
     normed_operand,
     operand,
     scaled_weight,
 )
-from pallas_ops.fused import Gating
+from pallas_ops.fused import Adapted, Gating
+from pallas_ops.precision import E4M3, E5M2, dense_matmul
 from pallas_ops.quantized import QuantizedWeight, is_packed
 
 if TYPE_CHECKING:
@@ -48,16 +51,19 @@ def matmuls(
     implementation: str = "auto",
 ) -> list[jax.Array]:
     """`x @ weight.T` for each weight. They share the cast of x."""
-    products = _matmuls(_caster(weights, implementation), *_inputs(x, dtype), tuple(weights))
-    return [product.reshape(*x.shape[:-1], -1) for product in products]
+    _check(x, dtype)
+    norm = note if isinstance(note := note_of(x), Normed) else None
+    chosen = _caster(all(map(is_packed, weights)), implementation)
+    return _matmuls(chosen, x, norm, tuple(weights))
 
 
-def gated_mlp(
-    gating: Gating, x: jax.Array, weights: Sequence[Weight], *, implementation: str = "auto"
+def gated_matmul(
+    gating: Gating, gate: jax.Array, up: jax.Array, down: Adapted, *, implementation: str = "auto"
 ) -> jax.Array:
-    """`down(gating(gate(x), up(x)))` of these three."""
-    y = _mlp(_caster(weights, implementation), gating, *_inputs(x), tuple(weights))
-    return y.reshape(*x.shape[:-1], -1)
+    """`gating(gate, up)` times the transpose of `down`, whose adapter stays in 16 bits."""
+    _check(gate)
+    chosen = _caster(is_packed(down.weight) or down.rank > 0, implementation)
+    return _gated(chosen, gating, gate, up, down)
 
 
 def obstacle() -> str | None:
@@ -69,21 +75,18 @@ def is_wide(weight: Weight) -> bool:
     return min(weight.shape) >= LEAST_SIDE
 
 
-def _caster(weights: Sequence[Weight], implementation: str) -> str:
-    """For packed weights nothing reads the transposes, and XLA leaves those out."""
-    if all(map(is_packed, weights)) or implementation not in ("auto", "pallas"):
+def _caster(is_frozen: bool, implementation: str) -> str:
+    """For frozen weights nothing reads the transposes, and XLA leaves those out."""
+    if is_frozen or implementation not in ("auto", "pallas"):
         return "xla"
     return choose("fp8 cast", implementation, {"pallas": None})
 
 
-def _inputs(x: jax.Array, dtype: DTypeLike | None = None) -> tuple[jax.Array, Normed | None]:
-    """x as a matrix, and the norm that it came from."""
+def _check(x: jax.Array, dtype: DTypeLike | None = None) -> None:
     if other := {x.dtype.name, jnp.dtype(dtype or x.dtype).name} - {"bfloat16"}:
         raise ValueError(f"fp8 matmuls take and give bfloat16, not {min(other)}")
     if reason := obstacle():
         raise UnsupportedError(f"fp8 {reason}")
-    formula = formula_of(x)
-    return x.reshape(-1, x.shape[-1]), formula if isinstance(formula, Normed) else None
 
 
 def _product(left: Scaled, right: Scaled, precision: str | None = None) -> jax.Array:
@@ -103,7 +106,9 @@ def _matmuls(chosen: str, x: jax.Array, norm: Normed | None, weights: Weights) -
 
 
 def _forward(chosen: str, x: jax.Array, norm: Normed | None, weights: Weights) -> Any:
-    return _products(normed_operand(chosen, norm) if norm else operand(chosen, x, E4M3), weights)
+    x8 = normed_operand(chosen, norm) if norm else operand(chosen, x, E4M3)
+    products, saved = _products(x8, weights)
+    return [_in_rows_of(x, product) for product in products], saved
 
 
 def _products(x8: Operand, weights: Weights) -> tuple[list[jax.Array], Any]:
@@ -115,7 +120,7 @@ def _products(x8: Operand, weights: Weights) -> tuple[list[jax.Array], Any]:
 
 def _backward(chosen: str, saved: Any, dys: list[jax.Array]) -> tuple[jax.Array, None, Any]:
     dx, d_weights = _gradients(saved, [operand(chosen, dy, E5M2) for dy in dys])
-    return dx, None, d_weights
+    return _in_rows_of(dys[0], dx), None, d_weights
 
 
 def _gradients(saved: Any, cotangents: list[Operand]) -> tuple[jax.Array, Any]:
@@ -137,37 +142,51 @@ _matmuls.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mlp(
-    chosen: str, gating: Gating, x: jax.Array, norm: Normed | None, weights: Weights
-) -> jax.Array:
-    return _mlp_forward(chosen, gating, x, norm, weights)[0]
+def _gated(chosen: str, gating: Gating, gate: jax.Array, up: jax.Array, down: Adapted) -> jax.Array:
+    return _gated_forward(chosen, gating, gate, up, down)[0]
 
 
-def _mlp_forward(
-    chosen: str, gating: Gating, x: jax.Array, norm: Normed | None, weights: Weights
+def _gated_forward(
+    chosen: str, gating: Gating, gate: jax.Array, up: jax.Array, down: Adapted
 ) -> Any:
-    gate_up, first = _forward(chosen, x, norm, weights[:2])
+    gate_up = as_matrix(gate), as_matrix(up)
     gated, pull_back = jax.vjp(gating, *gate_up)
     largest, *steepest = (jnp.abs(one).max() for one in (gated, *pull_back(jnp.ones_like(gated))))
     [gated8] = cast(chosen, E4M3, [largest], _listed(gating), *gate_up)
-    [y], second = _products(gated8, weights[2:])
-    return y, (first, second, gate_up, steepest)
+    [y], saved = _products(gated8, (down.weight,))
+    narrow = dense_matmul(gated, down.a)
+    y = y + dense_matmul(narrow, down.scaled_b) if down.rank else y
+    return _in_rows_of(gate, y), (saved, gate_up, steepest, down, narrow)
 
 
-def _mlp_backward(chosen: str, gating: Gating, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+def _gated_backward(chosen: str, gating: Gating, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     """The scales come from a bound. It is some 2¹⁰ too high, of the 2³² that e5m2 spans."""
-    first, second, gate_up, steepest = saved
-    dy8, (_, [down]) = operand(chosen, dy, E5M2), second
-    d_gated, d_down = _gradients(second, [dy8])
-    bound = dy.shape[1] * dy8.plain.bound() * scaled_weight(down, dy8.plain).bound()
-    bounds = [bound * slope for slope in steepest]
+    of_product, gate_up, steepest, down, narrow = saved
+    dy8, d_narrow = operand(chosen, dy, E5M2), dense_matmul(as_matrix(dy), down.scaled_b.T)
+    d_gated, [d_weight] = _gradients(of_product, [dy8])
+    bound = dy.shape[-1] * dy8.plain.bound() * scaled_weight(down.weight, dy8.plain).bound()
+    if down.rank:
+        d_gated += dense_matmul(d_narrow, down.a.T)
+        bound += down.rank * jnp.abs(d_narrow).max() * jnp.abs(down.a).max()
     # Without the barrier XLA would keep the forward pass's float32 values for this one.
     arrays = lax.optimization_barrier((d_gated, *gate_up))
-    dx, d_gate_up = _gradients(first, cast(chosen, E5M2, bounds, _pull_back(gating), *arrays))
-    return dx, None, (*d_gate_up, *d_down)
+    casts = cast(chosen, E5M2, [bound * slope for slope in steepest], _pull_back(gating), *arrays)
+    d_gate_up = (_in_rows_of(dy, gradient) for gradient in _pull_back(gating)(*arrays))
+    d_down = dataclasses.replace(
+        down,
+        weight=d_weight,
+        a=dense_matmul(d_narrow.T, gating(*arrays[1:]).T).astype(down.a.dtype),
+        b=dense_matmul(as_matrix(dy).T, narrow.T).astype(down.b.dtype) * down.scale,
+    )
+    return *map(noted, d_gate_up, casts), d_down
 
 
-_mlp.defvjp(_mlp_forward, _mlp_backward)
+_gated.defvjp(_gated_forward, _gated_backward)
+
+
+def _in_rows_of(array: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Outside of a `custom_vjp`, this reshape would part a gradient from its note."""
+    return matrix.reshape(*array.shape[:-1], -1)
 
 
 @functools.lru_cache  # With the same function again, the kernel's trace is shared.

@@ -16,14 +16,12 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-from pallas_ops.formulas import Normed, evaluate
+from pallas_ops.formulas import Normed, evaluate, note_of
 from pallas_ops.fp8 import pallas
 from pallas_ops.fused.pallas import unchanged
 from pallas_ops.norm.reference import inverse_rms
+from pallas_ops.precision import E4M3, E5M2, fp8_scale
 from pallas_ops.quantized import QuantizedWeight
-
-E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
-LEAST_EXPONENT = -100  # of a scale, whose inverse must stay finite
 
 
 class Scaled(NamedTuple):
@@ -35,7 +33,7 @@ class Scaled(NamedTuple):
     @classmethod
     def of(cls, x: jax.Array, dtype: DTypeLike, bound: jax.Array | None = None) -> Scaled:
         """A `bound` on the magnitudes saves the pass that finds the largest."""
-        scale = _scale_for(jnp.abs(x).max() if bound is None else bound, dtype)
+        scale = fp8_scale(jnp.abs(x).max() if bound is None else bound, dtype)
         return cls(_row_major((x * (1 / scale).astype(x.dtype)).astype(dtype)), scale)
 
     def transposed(self) -> Scaled:
@@ -54,6 +52,18 @@ class Operand(NamedTuple):
 
     plain: Scaled
     transposed: Scaled
+
+
+class ScaledRows(NamedTuple):
+    """A scale for each row, which a kernel can find as it writes that row."""
+
+    codes: jax.Array
+    scales: jax.Array
+
+    @classmethod
+    def of(cls, gradient: jax.Array) -> ScaledRows:
+        scales = fp8_scale(jnp.abs(gradient).max(axis=1), E5M2)
+        return cls((gradient / scales[:, None]).astype(E5M2), scales)
 
 
 def scaled_weight(weight: jax.Array | QuantizedWeight, before: Scaled) -> Scaled:
@@ -75,7 +85,7 @@ def cast(
         results = zip(function(*arrays), bounds, strict=True)
         scaled = [Scaled.of(result, dtype, bound) for result, bound in results]
         return [Operand(one, one.transposed()) for one in scaled]
-    scales = jnp.stack([_scale_for(bound, dtype) for bound in bounds])
+    scales = jnp.stack([fp8_scale(bound, dtype) for bound in bounds])
     codes = pallas.cast(function, arrays, 1 / scales, dtype)
     return [
         Operand(*(Scaled(own, scale) for own in both))
@@ -84,7 +94,18 @@ def cast(
 
 
 def operand(chosen: str, x: jax.Array, dtype: DTypeLike) -> Operand:
-    return cast(chosen, dtype, [jnp.abs(x).max()], unchanged, x)[0]
+    """x as a matrix in fp8. The op that made x may have handed that over, in a note."""
+    match note_of(x):
+        case Operand() as made:
+            return made
+        case ScaledRows(codes, scales):
+            bound = Scaled(codes, scales.max()).bound() / 2  # which gives that same scale
+            return cast(chosen, dtype, [bound], _widened, codes, scales[:, None])[0]
+    return cast(chosen, dtype, [jnp.abs(x).max()], unchanged, as_matrix(x))[0]
+
+
+def as_matrix(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def normed_operand(chosen: str, norm: Normed) -> Operand:
@@ -99,11 +120,9 @@ def _normed(x: jax.Array, inverse: jax.Array, gain: jax.Array) -> list[jax.Array
     return [(x * inverse * gain).astype(x.dtype)]
 
 
-def _scale_for(bound: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The card's cast makes an infinity finite, so the scale must hand the fault on."""
-    _, exponent = jnp.frexp(bound.astype(jnp.float32))
-    exponent = jnp.maximum(exponent - (jnp.finfo(dtype).maxexp - 1), LEAST_EXPONENT)
-    return jnp.where(jnp.isfinite(bound), jnp.ldexp(jnp.float32(1), exponent), jnp.nan)
+def _widened(codes: jax.Array, scales: jax.Array) -> list[jax.Array]:
+    """The scales are powers of two, so only what underflows is rounded again."""
+    return [(codes.astype(jnp.float32) * scales).astype(jnp.bfloat16)]
 
 
 def _row_major(codes: jax.Array) -> jax.Array:

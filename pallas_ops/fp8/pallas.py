@@ -67,7 +67,7 @@ def cast(
         grid=(rows // SIDE, columns // SIDE),
         grid_names=("rows", "columns"),
         scratch_types=[
-            swizzled((len(matrices), SIDE, SIDE), arrays[0].dtype),
+            swizzled((len(matrices), SIDE, SIDE), arrays[0].dtype, SIDE * arrays[0].itemsize),
             swizzled((len(factors), 2, SIDE, SIDE), dtype, SIDE),
             plgpu.Barrier(num_arrivals=len(matrices)),
         ],

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.formulas import (
-    MOST_INTERLEAVED,
     Formula,
     Normed,
     aside,
@@ -59,7 +58,7 @@ def rms_norm(
         )
 
     x = floats(x)
-    if _implementation(x, implementation) == "pallas":
+    if implementation_for(x, implementation) == "pallas":
         normed, total, copy = pallas.rms_norm(x, residual, gain, float(eps))
         normed = noted(normed, copy) if copy else normed
     else:
@@ -74,24 +73,6 @@ def rms_norm(
     return normed if total is None else (normed, total)
 
 
-def rms_norm_for_fp8(
-    x: jax.Array, gain: jax.Array, residual: jax.Array | None, *, eps: float, implementation: str
-) -> tuple[jax.Array, jax.Array]:
-    """The norm of `x + residual`, with its formula for the cast to fp8, and that sum.
-
-    The sum is left to XLA, which folds it into the matmul that makes x.
-    """
-    if _implementation(x, implementation) == "pallas":
-        normed, total, _ = pallas.rms_norm(x, residual, gain, eps, adds_apart=True)
-        total = x if total is None else total
-    else:
-        total = x if residual is None else x + residual
-        normed = reference.rms_norm(total, gain, eps)
-    if x.size <= MOST_INTERLEAVED * gain.size:  # A matvec would take the formula for one vector's.
-        return normed, total
-    return noted(normed, Normed(total, gain.astype(jnp.float32), eps)), total
-
-
-def _implementation(x: jax.Array, requested: str) -> str:
+def implementation_for(x: jax.Array, requested: str) -> str:
     obstacle = dtype_obstacle(x.dtype) or pallas.width_obstacle(x.shape[-1])
     return choose("norm", requested, {"pallas": obstacle})

@@ -30,6 +30,7 @@ from pallas_ops.mosaic import (
     store,
     tiled,
 )
+from pallas_ops.precision import E5M2, fp8_scale
 
 STAGES = 2
 
@@ -72,6 +73,10 @@ class Rows(NamedTuple):
     def write(self, array: Ref, block: Index, values: jax.Array) -> None:
         store(self.at(array, block), values.astype(array.dtype))
 
+    def write_in_fp8(self, codes: Ref, scales: Ref, block: Index, values: jax.Array) -> None:
+        scales[block] = scale = fp8_scale(jnp.abs(values).max(axis=1).max(), codes.dtype)
+        self.write(codes, block, values * (1 / scale))
+
     def gain(self, gain: Ref) -> jax.Array:
         return spread(
             load(gain, self.layout.reduce(0)), (self.height, self.width), (1,), self.layout
@@ -85,19 +90,16 @@ class Rows(NamedTuple):
 
 
 def rms_norm(
-    x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float, adds_apart: bool = False
+    x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float
 ) -> tuple[jax.Array, jax.Array | None, Interleaved | None]:
-    """The normed sum, with a residual the sum itself, and of a few rows a copy for the matvec.
-
-    With `adds_apart` XLA makes the sum, and can drop the forward kernel if nothing reads the norm.
-    """
+    """The normed sum, with a residual the sum itself, and of a few rows a copy for the matvec."""
     matrices = jax.tree.map(lambda array: array.reshape(-1, gain.size), (x, residual))
-    normed, total, copy = _norm(eps, adds_apart, *matrices, gain.astype(jnp.float32))
+    normed, total, copy = _norm(eps, *matrices, gain.astype(jnp.float32))
     return normed.reshape(x.shape), None if total is None else total.reshape(x.shape), copy
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _forward(
+def forward(
     eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
 ) -> tuple[jax.Array, jax.Array | None, Interleaved | None]:
     if 1 < len(x) <= MOST_INTERLEAVED and gain.size % 256 == 0:
@@ -159,17 +161,25 @@ def _forward_interleaving(
     return normed.reshape(x.shape), total, Interleaved(copy)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _backward(
-    eps: float, total: jax.Array, gain: jax.Array, d_normed: jax.Array, d_total: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnames=("eps", "in_fp8"))
+def backward(
+    eps: float,
+    total: jax.Array,
+    gain: jax.Array,
+    d_normed: jax.Array,
+    d_total: jax.Array | None,
+    in_fp8: bool = False,
+) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
+    """The gradients of the sum and the gain. If asked, the first in e5m2 with its rows' scales."""
     rows = Rows.of(total.shape)
     blocks = len(total) // rows.height
     resident = 3 if rows.width <= 4096 else 2  # the blocks whose registers fit a multiprocessor
     workers = min(blocks, resident * multiprocessors())
     streamed = [total, d_normed] if d_total is None else [total, d_normed, d_total]
 
-    def body(streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, pipeline: Pipeline) -> None:
+    def body(
+        streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, dx8: Any, pipeline: Pipeline
+    ) -> None:
         worker = lax.axis_index("workers")
         steps = lax.div(blocks - worker + workers - 1, workers)
 
@@ -186,43 +196,43 @@ def _backward(
             if d_total is not None:
                 gradient += rows.read(buffers[2])
             rows.write(dx, step * workers + worker, gradient)
+            if in_fp8:
+                rows.write_in_fp8(dx8[0], dx8[1], step * workers + worker, gradient)
             return d_gain + upstream * values * rows.each(inverse_rms)
 
         zeros = filled((rows.height, rows.width), 0, rows.layout)
         rows.write(d_gains, worker, pipeline.loop(steps, sources, visit, zeros))
 
     buffer = plgpu.SMEM((STAGES, rows.height, rows.width), total.dtype)
-    dx, d_gains = kernel(
+    scaled = jax.ShapeDtypeStruct(total.shape, E5M2), jax.ShapeDtypeStruct((blocks,), jnp.float32)
+    dx, d_gains, dx8 = kernel(
         body,
         name="norm_backward",
         out_type=(
             jax.ShapeDtypeStruct(total.shape, total.dtype),
             jax.ShapeDtypeStruct((workers * rows.height, rows.width), jnp.float32),
+            scaled if in_fp8 else (),
         ),
         grid=(workers,),
         grid_names=("workers",),
         scratch_types=[Pipeline.allocate([buffer] * len(streamed))],
     )(streamed, gain)
-    return dx, d_gains.sum(axis=0)
+    return dx, d_gains.sum(axis=0), dx8 and (dx8[0], dx8[1].repeat(rows.height))
 
 
 def _forward_saving(
-    eps: float, adds_apart: bool, x: jax.Array, residual: jax.Array | None, gain: jax.Array
+    eps: float, x: jax.Array, residual: jax.Array | None, gain: jax.Array
 ) -> tuple[Any, Any]:
-    total: jax.Array | None
-    if adds_apart and residual is not None:
-        normed, _, copy = _forward(eps, total := x + residual, None, gain)
-    else:
-        normed, total, copy = _forward(eps, x, residual, gain)
+    normed, total, copy = forward(eps, x, residual, gain)
     return (normed, total, copy), (x if total is None else total, gain)
 
 
 def _pullback(
-    eps: float, _: bool, saved: tuple[jax.Array, jax.Array], cotangents: Any
+    eps: float, saved: tuple[jax.Array, jax.Array], cotangents: Any
 ) -> tuple[jax.Array | None, ...]:
-    dx, d_gain = _backward(eps, *saved, *cotangents[:2])
+    dx, d_gain, _ = backward(eps, *saved, *cotangents[:2])
     return dx, None if cotangents[1] is None else dx, d_gain
 
 
-_norm = jax.custom_vjp(lambda *arguments: _forward_saving(*arguments)[0], nondiff_argnums=(0, 1))
+_norm = jax.custom_vjp(lambda *arguments: forward(*arguments), nondiff_argnums=(0,))
 _norm.defvjp(_forward_saving, _pullback)

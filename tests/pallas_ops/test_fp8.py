@@ -8,9 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from model import LoraConfig, ModelConfig, Transformer
 from model.feed_forward import swiglu
 from pallas_ops import QuantizedWeight, dispatch, fp8, rms_norm
-from pallas_ops.norm import rms_norm_for_fp8
+from pallas_ops.fp8.crossing import jit_in_fp8
+from pallas_ops.fp8.norm import rms_norm_for_fp8
+from pallas_ops.fused import Adapted
 from pallas_ops.weights import matmuls
 from scops.runtime import CUBLAS_ONLY
 from tests.pallas_ops.random_ggml import packed, random_weight
@@ -44,6 +47,11 @@ def both_passes(x, weights, cotangents):
     return products, *pull_back(cotangents)
 
 
+def mlp(x, weights, **options):
+    gate_up = fp8.matmuls(x, weights[:2], **options)
+    return fp8.gated_matmul(swiglu, *gate_up, Adapted.bare(weights[2]), **options)
+
+
 @pytest.mark.parametrize(("x_std", "dy_std"), [(1, 1), (3e4, 1e-12), (1e-9, 1e6)])
 def test_both_passes_multiply_rounded_operands_at_any_magnitude(x_std, dy_std):
     x = normal(0, 75, 96, std=x_std)
@@ -74,8 +82,29 @@ def test_an_mlps_loose_bound_loses_nothing(dy_std, outlier):
         y, pull_back = jax.vjp(mlp, *arguments)
         return y, *pull_back(dy)
 
-    together = results(lambda x, *weights: fp8.gated_mlp(swiglu, x, weights))
+    together = results(lambda x, *weights: mlp(x, weights))
     for result, expected in zip(together, results(apart), strict=True):
+        assert error(result, np.float64(expected)) < BFLOAT16
+
+
+@pytest.mark.parametrize("b_std", [0.02, 1e4])  # The second is far past the matrix's own bound.
+def test_a_gates_gradients_count_the_adapter_after_it(b_std):
+    x, dy = normal(0, 3, 25, 128), normal(1, 3, 25, 64)
+    gate_up = [normal(2, 192, 128, std=0.1), normal(3, 192, 128, std=0.1)]
+    down, a, b = normal(4, 64, 192, std=0.1), normal(5, 4, 192), normal(6, 64, 4, std=b_std)
+
+    def together(x, a, b):
+        return fp8.gated_matmul(swiglu, *fp8.matmuls(x, gate_up), Adapted(down, a, b, 2.0))
+
+    def apart(x, a, b):
+        gated = swiglu(*fp8.matmuls(x, gate_up))
+        return fp8.matmuls(gated, [down])[0] + gated @ a.T @ (2 * b.T)
+
+    def results(mlp):
+        y, pull_back = jax.vjp(mlp, x, a, b)
+        return y, *pull_back(dy)
+
+    for result, expected in zip(results(together), results(apart), strict=True):
         assert error(result, np.float64(expected)) < BFLOAT16
 
 
@@ -98,8 +127,7 @@ def test_an_mlp_through_the_kernel_gives_what_xla_does(backend):
     weights = [normal(2, 192, 64, std=0.1), normal(3, 192, 64, std=0.1), normal(4, 64, 192)]
 
     def results(x, weights, implementation="pallas"):
-        mlp = functools.partial(fp8.gated_mlp, swiglu, implementation=implementation)
-        y, pull_back = jax.vjp(mlp, x, weights)
+        y, pull_back = jax.vjp(functools.partial(mlp, implementation=implementation), x, weights)
         return y, *pull_back(dy)
 
     def through_xla():
@@ -131,12 +159,69 @@ def test_a_norm_inside_the_cast_gives_what_one_before_it_does(backend):
     backend.check(inside, arguments, lambda: jax.tree.map(np.float64, before()), 0.02)
 
 
+def before_a_norm(x, weight, residual, d_normed, d_total):
+    """The gradients of a product that another jitted function adds to the stream, and norms."""
+    product = jit_in_fp8(lambda x, weight: fp8.matmuls(x, [weight], implementation="pallas"))
+    gain, options = jnp.ones(len(weight)), {"eps": 1e-6, "implementation": "pallas"}
+    norm = jit_in_fp8(lambda y, residual: rms_norm_for_fp8(y, gain, residual, **options))
+    _, pull_back = jax.vjp(lambda x, w, r: norm(*product(x, w), r), x, weight, residual)
+    return pull_back((d_normed, d_total))
+
+
+@pytest.mark.parametrize("backend", ["lowered", "interpreted", "gpu"], indirect=True)
+@pytest.mark.parametrize("width", [64, 2048])
+def test_a_norms_gradient_reaches_the_product_before_it_in_fp8(backend, width):
+    """The rows differ in size, and one is padding. They round from float32, not from 16 bits."""
+    x, weight = normal(0, 64, 64), normal(1, width, 64, std=0.1)
+    sizes = jnp.bfloat16(np.geomspace(1e-9, 1e-7, 64)).at[5].set(0)[:, None]
+    residual, d_normed, d_total = (normal(seed, 64, width) for seed in (2, 3, 4))
+    x8, w8 = rounded(x, E4M3), rounded(weight, E4M3)
+
+    def exactly():
+        total, upstream = x8 @ w8.T + np.float64(residual), np.float64(d_normed * sizes)
+        squares = (total**2).mean(axis=1, keepdims=True)
+        along = (upstream * total).mean(axis=1, keepdims=True) / squares
+        dy = (upstream - total * along) / np.sqrt(squares) + np.float64(d_total * sizes)
+        return rounded(dy, E5M2) @ w8, rounded(dy, E5M2).T @ x8, dy
+
+    arguments = x, weight, residual, d_normed * sizes, d_total * sizes
+    backend.check(before_a_norm, arguments, exactly, 0.02)
+
+
+@pytest.mark.parametrize("fault", [np.inf, np.nan])
+def test_a_norms_gradient_hides_no_fault(gpu, fault):
+    x, weight, stream = normal(0, 64, 64), normal(1, 2048, 64), normal(2, 64, 2048)
+    dx, _, _ = jax.jit(before_a_norm)(x, weight, stream, stream, stream.at[3, 5].set(fault))
+    assert not np.isfinite(np.float32(dx[3])).any()
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig()], ids=["full", "lora"])
+def test_of_a_models_gradients_only_attentions_are_cast_as_they_stand(lora, monkeypatch):
+    shape = ModelConfig(32, 64, 1, 3, 3, 64, 128)
+    model = Transformer(shape, jnp.bfloat16, "pallas", lora, fp8=True)
+    variables = jax.eval_shape(model.initial_variables, jax.random.key(0))
+    cast, plain = fp8.casting.cast, []
+
+    def watched(chosen, dtype, bounds, function, *arrays):
+        if dtype == E5M2 and function is fp8.casting.unchanged:
+            plain.append(arrays[0].shape[1])
+        return cast(chosen, dtype, bounds, function, *arrays)
+
+    def total(variables):
+        return model.apply(variables, np.zeros((1, 128), np.int32), method="hidden").sum()
+
+    monkeypatch.setattr(fp8.casting, "cast", watched)
+    jax.eval_shape(jax.grad(total), variables)
+    assert plain == [3 * 64] * 3  # q, k and v
+
+
 def test_the_product_never_reads_a_norm_in_16_bits():
     def product(x):
         normed, _ = rms_norm_for_fp8(x, jnp.ones(64), x, eps=1e-6, implementation="pallas")
         return fp8.matmuls(normed, [normal(1, 64, 64)], implementation="pallas")
 
-    program = jax.jit(product).trace(normal(0, 64, 64)).lower(lowering_platforms=("cuda",))
+    training = jax.jit(lambda x: jax.vjp(product, x))
+    program = training.trace(normal(0, 64, 64)).lower(lowering_platforms=("cuda",))
     assert "fp8_cast" in program.as_text() and "norm_forward" not in program.as_text()
 
 
