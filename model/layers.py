@@ -155,7 +155,7 @@ class RMSNorm(Layer):
             stream = x if residual is None else x + residual
             normed = rms_norm(stream, gain, eps=options["eps"], implementation="xla")
             return normed.astype(self.spec.dtype), stream
-        if self.spec.fp8:
+        if self.spec.fp8 and x.ndim == 3:  # A head's norm meets no matmul.
             return rms_norm_for_fp8(x, gain, residual, **options)
         if residual is None:
             return rms_norm(x, gain, **options), x

@@ -20,7 +20,8 @@ def floats(x: jax.Array) -> jax.Array:
 def fp8_scale(bound: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The power of two that brings values up to `bound` into `dtype`. Kernels can call it too.
 
-    The card's cast makes an infinity finite, so the scale must hand the fault on.
+    Zeros get the least scale. The card's cast makes an infinity finite, so the scale must hand that
+    fault on.
     """
     bits = jax.lax.bitcast_convert_type(bound.astype(jnp.float32), jnp.int32)
     power = jax.lax.bitcast_convert_type(bits & EXPONENT_BITS, jnp.float32)

@@ -26,6 +26,7 @@ from pallas_ops.fp8.casting import (
     Scaled,
     as_matrix,
     cast,
+    gradient_operand,
     normed_operand,
     operand,
     scaled_weight,
@@ -62,8 +63,8 @@ def gated_matmul(
 ) -> jax.Array:
     """`gating(gate, up)` times the transpose of `down`, whose adapter stays in 16 bits."""
     _check(gate)
-    chosen = _caster(is_packed(down.weight) or down.rank > 0, implementation)
-    return _gated(chosen, gating, gate, up, down)
+    is_frozen = is_packed(down.weight) or down.rank > 0  # An adapter trains in its place.
+    return _gated(_caster(is_frozen, implementation), gating, gate, up, down)
 
 
 def obstacle() -> str | None:
@@ -119,7 +120,7 @@ def _products(x8: Operand, weights: Weights) -> tuple[list[jax.Array], Any]:
 
 
 def _backward(chosen: str, saved: Any, dys: list[jax.Array]) -> tuple[jax.Array, None, Any]:
-    dx, d_weights = _gradients(saved, [operand(chosen, dy, E5M2) for dy in dys])
+    dx, d_weights = _gradients(saved, [gradient_operand(chosen, dy) for dy in dys])
     return _in_rows_of(dys[0], dx), None, d_weights
 
 
@@ -160,17 +161,19 @@ def _gated_forward(
 
 
 def _gated_backward(chosen: str, gating: Gating, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
-    """The scales come from a bound. It is some 2¹⁰ too high, of the 2³² that e5m2 spans."""
+    """The scales come from a bound: the largest gradient, times the gate's steepest slope.
+
+    A bound on that gradient too would save a pass, but on pretrained weights it is up to 2¹⁶ too
+    high, and small values would underflow.
+    """
     of_product, gate_up, steepest, down, narrow = saved
-    dy8, d_narrow = operand(chosen, dy, E5M2), dense_matmul(as_matrix(dy), down.scaled_b.T)
-    d_gated, [d_weight] = _gradients(of_product, [dy8])
-    bound = dy.shape[-1] * dy8.plain.bound() * scaled_weight(down.weight, dy8.plain).bound()
-    if down.rank:
-        d_gated += dense_matmul(d_narrow, down.a.T)
-        bound += down.rank * jnp.abs(d_narrow).max() * jnp.abs(down.a).max()
+    d_gated, [d_weight] = _gradients(of_product, [gradient_operand(chosen, dy)])
+    d_narrow = dense_matmul(as_matrix(dy), down.scaled_b.T)
+    d_gated = d_gated + dense_matmul(d_narrow, down.a.T) if down.rank else d_gated
+    bounds = [jnp.abs(d_gated).max() * slope for slope in steepest]
     # Without the barrier XLA would keep the forward pass's float32 values for this one.
     arrays = lax.optimization_barrier((d_gated, *gate_up))
-    casts = cast(chosen, E5M2, [bound * slope for slope in steepest], _pull_back(gating), *arrays)
+    casts = cast(chosen, E5M2, bounds, _pull_back(gating), *arrays)
     d_gate_up = (_in_rows_of(dy, gradient) for gradient in _pull_back(gating)(*arrays))
     d_down = dataclasses.replace(
         down,

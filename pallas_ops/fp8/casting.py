@@ -40,9 +40,6 @@ class Scaled(NamedTuple):
         """The tensor cores read fp8 only along the axis that they sum, so this is a real copy."""
         return Scaled(_row_major(self.codes.T), self.scale)
 
-    def bound(self) -> jax.Array:
-        return jnp.ldexp(self.scale, jnp.finfo(self.codes.dtype).maxexp - 1)
-
     def widened(self) -> jax.Array:
         return self.codes.astype(jnp.bfloat16) * self.scale.astype(jnp.bfloat16)
 
@@ -55,7 +52,7 @@ class Operand(NamedTuple):
 
 
 class ScaledRows(NamedTuple):
-    """A scale for each row, which a kernel can find as it writes that row."""
+    """A gradient whose rows have their own scales, which a kernel can find as it writes them."""
 
     codes: jax.Array
     scales: jax.Array
@@ -94,14 +91,18 @@ def cast(
 
 
 def operand(chosen: str, x: jax.Array, dtype: DTypeLike) -> Operand:
-    """x as a matrix in fp8. The op that made x may have handed that over, in a note."""
-    match note_of(x):
+    return cast(chosen, dtype, [jnp.abs(x).max()], unchanged, as_matrix(x))[0]
+
+
+def gradient_operand(chosen: str, dy: jax.Array) -> Operand:
+    """The op that made dy may have handed it over in fp8, in a note."""
+    match note_of(dy):
         case Operand() as made:
             return made
         case ScaledRows(codes, scales):
-            bound = Scaled(codes, scales.max()).bound() / 2  # which gives that same scale
-            return cast(chosen, dtype, [bound], _widened, codes, scales[:, None])[0]
-    return cast(chosen, dtype, [jnp.abs(x).max()], unchanged, as_matrix(x))[0]
+            bound = scales.max() * float(jnp.finfo(E5M2).max)
+            return cast(chosen, E5M2, [bound], _widened, codes, scales[:, None])[0]
+    return operand(chosen, dy, E5M2)
 
 
 def as_matrix(x: jax.Array) -> jax.Array:

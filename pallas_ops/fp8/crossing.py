@@ -1,6 +1,7 @@
 """Taking a gradient's fp8 into and out of a jitted function, where its note would be lost.
 
-An array crosses with an empty companion, whose own gradient is that fp8.
+An array crosses with a companion of zeros, whose own gradient is that fp8. Codes cannot be added
+up, so `_arrive` alone may read a companion, and only once.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 
 from pallas_ops.formulas import note_of, noted
 from pallas_ops.fp8.casting import ScaledRows, as_matrix
+from pallas_ops.precision import E5M2
 
 
 def jit_in_fp8(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -30,7 +32,8 @@ def jit_in_fp8(function: Callable[..., Any], **options: Any) -> Callable[..., An
 
 @jax.custom_vjp
 def _leave(x: jax.Array) -> tuple[jax.Array, ScaledRows]:
-    return x, jax.tree.map(jnp.zeros_like, ScaledRows.of(as_matrix(x)))
+    rows, columns = as_matrix(x).shape
+    return x, ScaledRows(jnp.zeros((rows, columns), E5M2), jnp.zeros(rows, jnp.float32))
 
 
 @jax.custom_vjp
@@ -44,4 +47,4 @@ def _with_fp8(_: None, dx: jax.Array) -> tuple[jax.Array, ScaledRows]:
 
 
 _leave.defvjp(lambda x: (_leave(x), None), lambda _, both: (noted(*both),))
-_arrive.defvjp(lambda x, _: (x, None), _with_fp8)
+_arrive.defvjp(lambda *both: (_arrive(*both), None), _with_fp8)

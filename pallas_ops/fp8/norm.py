@@ -1,4 +1,4 @@
-"""RMSNorm between fp8 matmuls: it hands its result to the next, and its gradient to the last."""
+"""RMSNorm between fp8 matmuls: its result goes to the next, and its gradient to the one before."""
 
 import functools
 from typing import Any
@@ -45,9 +45,10 @@ def _forward(eps: float, passes: bool, total: jax.Array, gain: jax.Array) -> Any
 def _backward(eps: float, _: bool, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.Array]:
     """The residual stream needs the gradient in 16 bits too."""
     total, gain = saved
-    matrices = jax.tree.map(as_matrix, cotangents)
-    dx, d_gain, dx8 = pallas.backward(eps, as_matrix(total), gain, *matrices, in_fp8=True)
-    return noted(dx.reshape(total.shape), ScaledRows(*dx8)), d_gain
+    summed, d_normed, d_total = jax.tree.map(as_matrix, (total, *cotangents))
+    dx, d_gain, [codes, scales] = pallas.backward(eps, summed, gain, d_normed, d_total, in_fp8=True)
+    dx8 = ScaledRows(codes, scales.repeat(len(codes) // len(scales)))  # Some rows share one.
+    return noted(dx.reshape(total.shape), dx8), d_gain
 
 
 _norm.defvjp(_forward, _backward)

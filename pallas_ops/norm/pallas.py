@@ -73,7 +73,8 @@ class Rows(NamedTuple):
     def write(self, array: Ref, block: Index, values: jax.Array) -> None:
         store(self.at(array, block), values.astype(array.dtype))
 
-    def write_in_fp8(self, codes: Ref, scales: Ref, block: Index, values: jax.Array) -> None:
+    def write_in_fp8(self, scaled: list[Ref], block: Index, values: jax.Array) -> None:
+        codes, scales = scaled
         scales[block] = scale = fp8_scale(jnp.abs(values).max(axis=1).max(), codes.dtype)
         self.write(codes, block, values * (1 / scale))
 
@@ -169,8 +170,8 @@ def backward(
     d_normed: jax.Array,
     d_total: jax.Array | None,
     in_fp8: bool = False,
-) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
-    """The gradients of the sum and the gain. If asked, the first in e5m2 with its rows' scales."""
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    """The gradients of the sum and the gain. If asked, the first in e5m2 with its scales."""
     rows = Rows.of(total.shape)
     blocks = len(total) // rows.height
     resident = 3 if rows.width <= 4096 else 2  # the blocks whose registers fit a multiprocessor
@@ -178,7 +179,7 @@ def backward(
     streamed = [total, d_normed] if d_total is None else [total, d_normed, d_total]
 
     def body(
-        streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, dx8: Any, pipeline: Pipeline
+        streamed: list[Ref], gain: Ref, dx: Ref, d_gains: Ref, dx8: list[Ref], pipeline: Pipeline
     ) -> None:
         worker = lax.axis_index("workers")
         steps = lax.div(blocks - worker + workers - 1, workers)
@@ -197,7 +198,7 @@ def backward(
                 gradient += rows.read(buffers[2])
             rows.write(dx, step * workers + worker, gradient)
             if in_fp8:
-                rows.write_in_fp8(dx8[0], dx8[1], step * workers + worker, gradient)
+                rows.write_in_fp8(dx8, step * workers + worker, gradient)
             return d_gain + upstream * values * rows.each(inverse_rms)
 
         zeros = filled((rows.height, rows.width), 0, rows.layout)
@@ -211,13 +212,13 @@ def backward(
         out_type=(
             jax.ShapeDtypeStruct(total.shape, total.dtype),
             jax.ShapeDtypeStruct((workers * rows.height, rows.width), jnp.float32),
-            scaled if in_fp8 else (),
+            [*scaled] if in_fp8 else [],
         ),
         grid=(workers,),
         grid_names=("workers",),
         scratch_types=[Pipeline.allocate([buffer] * len(streamed))],
     )(streamed, gain)
-    return dx, d_gains.sum(axis=0), dx8 and (dx8[0], dx8[1].repeat(rows.height))
+    return dx, d_gains.sum(axis=0), dx8
 
 
 def _forward_saving(

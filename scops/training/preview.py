@@ -71,7 +71,7 @@ def summary(job: Job, compiled: CompiledStep) -> str:
     on_host = f", and {in_units(compiled.host_need)} on the host" if compiled.host_need else ""
     return (
         f"Training {parameters:,} parameters in {FP8 if model.fp8 else jnp.dtype(model.dtype)}: "
-        f"{job.steps:,} steps of {config.train.batch_size} rows of "
+        f"{job.steps:,} step{'s' * (job.steps > 1)} of {config.train.batch_size} rows of "
         f"{width or config.data.seq_len} tokens, {epochs:,.2f} epochs.\n"
         f"{_active_share(job)}"
         f"Memory with remat {model.remat}: {in_units(compiled.need)} of "

@@ -69,7 +69,7 @@ def test_both_passes_multiply_rounded_operands_at_any_magnitude(x_std, dy_std):
 
 
 @pytest.mark.parametrize(("dy_std", "outlier"), [(1, 1), (1e-12, 1), (1e6, 100)])
-def test_an_mlps_loose_bound_loses_nothing(dy_std, outlier):
+def test_the_bound_on_a_gates_gradients_loses_nothing(dy_std, outlier):
     """Apart, the matmuls scale each gradient by its largest value."""
     x, dy = normal(0, 75, 256), normal(1, 75, 256, std=dy_std)
     gate, up, down = (normal(seed, 256, 256, std=0.1) for seed in (2, 3, 4))
@@ -87,7 +87,7 @@ def test_an_mlps_loose_bound_loses_nothing(dy_std, outlier):
         assert error(result, np.float64(expected)) < BFLOAT16
 
 
-@pytest.mark.parametrize("b_std", [0.02, 1e4])  # The second is far past the matrix's own bound.
+@pytest.mark.parametrize("b_std", [0.02, 1e4])  # With the second, the adapter's part is all.
 def test_a_gates_gradients_count_the_adapter_after_it(b_std):
     x, dy = normal(0, 3, 25, 128), normal(1, 3, 25, 64)
     gate_up = [normal(2, 192, 128, std=0.1), normal(3, 192, 128, std=0.1)]
@@ -186,6 +186,17 @@ def test_a_norms_gradient_reaches_the_product_before_it_in_fp8(backend, width):
 
     arguments = x, weight, residual, d_normed * sizes, d_total * sizes
     backend.check(before_a_norm, arguments, exactly, 0.02)
+
+
+def test_a_gradient_crosses_a_call_that_is_inside_another_gradient():
+    x, weight = normal(0, 16, 64), normal(1, 64, 64)
+
+    def gradient(jit):
+        layer = jit(lambda x, weight, probe: [fp8.matmuls(x, [weight])[0] + probe])
+        probed = jax.value_and_grad(lambda probe, weight: layer(x, weight, probe)[0].sum())
+        return jax.grad(lambda weight: probed(0 * x, weight)[0])(weight)
+
+    assert error(gradient(jit_in_fp8), np.float64(gradient(jax.jit))) == 0
 
 
 @pytest.mark.parametrize("fault", [np.inf, np.nan])
