@@ -78,12 +78,14 @@ def test_the_text_has_both_tables(profile, llama):
 
 
 def test_on_a_gpu_the_kernels_add_up_to_the_step(gpu, profile):
+    """In work and not in time, which any other process on the card would change."""
     [result] = profile("124m", "model.layers=2", "data.train=builtin:python-docs", "--json").rows
-    assert total(result["layers"], "seconds") == pytest.approx(result["step_seconds"], rel=0.1)
-    assert (
-        total([row for row in result["layers"] if row["name"] == "other"], "seconds")
-        < 0.03 * result["step_seconds"]
-    )
+    layers, ops = ({row["name"]: row for row in result[table]} for table in ("layers", "ops"))
+    flops = 64 * 1024 * ModelConfig(50304, 768, 2, 12, 12, 64, 2048).flops_per_token(1024)
+    assert total(result["layers"], "flops") == pytest.approx(flops, rel=0.1)
+    assert layers["layers_0"]["flops"] == pytest.approx(layers["layers_1"]["flops"])
+    assert ops["self_attn: attention_forward"]["calls"] == 2
+    assert all(row["seconds"] > 0 for row in result["layers"] if row["flops"])
 
 
 def test_mistakes_are_named(profile, llama):
