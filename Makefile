@@ -4,6 +4,8 @@
 # Each builds the environment first, as `make install` does alone.
 
 VENV ?= .venv
+# The Python of a new environment: a path, or versions.
+BASE_PYTHON ?= >=3.12
 MARKS ?= not slow
 # Further arguments to `uv pip install`, such as `jax==0.11.2`.
 WITH ?=
@@ -42,7 +44,7 @@ install: | $(UV) $(BIN)/python
 
 # uv downloads a Python if it finds none that is new enough.
 $(BIN)/python: | $(UV)
-	@PATH="$(PYENV_PATH)$$PATH" $(UV) venv --python ">=3.12" $(VENV)
+	@PATH="$(PYENV_PATH)$$PATH" $(UV) venv --python "$(BASE_PYTHON)" $(VENV)
 
 # Debian's and Ubuntu's Python comes without pip, which then runs from its zip file.
 $(OWN_UV):
