@@ -55,7 +55,9 @@ class _InFlight(NamedTuple):
 
 def _await(outcome: Outcome) -> tuple[Outcome, float]:
     """A step's outcome and its time of ending, which the main thread may be too busy to note."""
-    return jax.device_get(outcome), time.perf_counter()
+    jax.block_until_ready(outcome)
+    ended = time.perf_counter()  # The copy to the host may have to wait for the next step's.
+    return jax.device_get(outcome), ended
 
 
 class Loop:
