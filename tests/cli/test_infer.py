@@ -137,7 +137,7 @@ def test_a_row_of_a_table_sets_its_own_options_and_comes_back(scops, llama, tmp_
     (path := tmp_path / "prompts.csv").write_text(
         "id,prompt,Max Tokens,temperature,seed,json_schema\n"
         "a,The ferry,,0,,\nb,The ferry,3,,77,\n"
-        'c,The ferry,,,,"{""enum"": [1, 2]}"\n'
+        'c,The ferry,,,5,"{""enum"": [1, 2]}"\n'
     )
     greedy, short, shaped = scops("infer", llama, "--prompts", path, *SAMPLED, "--json").rows
     [alone] = scops("infer", llama, "--prompt", "The ferry", *GREEDY, "--json").rows

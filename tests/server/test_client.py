@@ -250,6 +250,7 @@ def test_token_ids_and_batches_of_prompts(complete, tokenizer):
 
 def test_n_and_seed(chat):
     def sample(**options):
+        options["logit_bias"] = {STOP_ID: -100}  # Replies that end early can be equal by chance.
         answer = chat(model="base", temperature=2, n=3, max_tokens=24, **options)
         return [choice.message.content for choice in answer.choices]
 
