@@ -15,7 +15,7 @@ from model.lora import DROPOUT, EXPERTS, RANKS, initializer_of_a
 from pallas_ops import Groups, grouped_matmul
 from pallas_ops.grouped.top_k import top_k
 from pallas_ops.norm.reference import rms_norm
-from pallas_ops.precision import float32_matmul
+from pallas_ops.precision import as_matrix, float32_matmul
 from pallas_ops.weights import Weight
 
 # transformers' names for the two kinds. A router's matrix is float32 wherever it is.
@@ -53,7 +53,7 @@ class Router(Layer):
         """Each token's experts, and their shares of its output, as [tokens, active]."""
         normal = nn.initializers.normal(INIT_STD)
         weight = self.stored("weight", normal, self.config.count, x.shape[-1], dtype=jnp.float32)
-        logits = float32_matmul(x.reshape(-1, x.shape[-1]), weight.astype(jnp.float32))
+        logits = float32_matmul(as_matrix(x), weight.astype(jnp.float32))
         implementation = self.spec.kernels.implementation("experts")
         top, chosen = top_k(logits, self.config.active, implementation=implementation)
         if not self.is_initializing():
@@ -92,7 +92,7 @@ class Experts(Layer):
     def __call__(self, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
         groups = Groups.of(chosen, self.config.count)
         implementation = self.spec.kernels.implementation("experts")
-        rows = groups.dispatch(x.reshape(-1, x.shape[-1]), implementation=implementation)
+        rows = groups.dispatch(as_matrix(x), implementation=implementation)
         gate, up = self.gate_proj.multiply(rows, groups), self.up_proj.multiply(rows, groups)
         # Weighted here, where rows are narrow, and the shares' gradient needs no expert's output.
         shares = groups.dispatch(shares.reshape(-1, 1))

@@ -17,6 +17,10 @@ def floats(x: jax.Array) -> jax.Array:
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
+def as_matrix(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1])
+
+
 def fp8_scale(bound: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The power of two that brings values up to `bound` into `dtype`. Kernels can call it too.
 

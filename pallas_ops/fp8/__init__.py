@@ -24,7 +24,6 @@ from pallas_ops.formulas import Normed, note_of, noted
 from pallas_ops.fp8.casting import (
     Operand,
     Scaled,
-    as_matrix,
     cast,
     gradient_operand,
     normed_operand,
@@ -32,7 +31,7 @@ from pallas_ops.fp8.casting import (
     scaled_weight,
 )
 from pallas_ops.fused import Adapted, Gating
-from pallas_ops.precision import E4M3, E5M2, dense_matmul
+from pallas_ops.precision import E4M3, E5M2, as_matrix, dense_matmul
 from pallas_ops.quantized import QuantizedWeight, is_packed
 
 if TYPE_CHECKING:

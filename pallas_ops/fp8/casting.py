@@ -20,7 +20,7 @@ from pallas_ops.formulas import Normed, evaluate, note_of
 from pallas_ops.fp8 import pallas
 from pallas_ops.fused.pallas import unchanged
 from pallas_ops.norm.reference import inverse_rms
-from pallas_ops.precision import E4M3, E5M2, fp8_scale
+from pallas_ops.precision import E4M3, E5M2, as_matrix, fp8_scale
 from pallas_ops.quantized import QuantizedWeight
 
 
@@ -103,10 +103,6 @@ def gradient_operand(chosen: str, dy: jax.Array) -> Operand:
             bound = scales.max() * float(jnp.finfo(E5M2).max)
             return cast(chosen, E5M2, [bound], _widened, codes, scales[:, None])[0]
     return operand(chosen, dy, E5M2)
-
-
-def as_matrix(x: jax.Array) -> jax.Array:
-    return x.reshape(-1, x.shape[-1])
 
 
 def normed_operand(chosen: str, norm: Normed) -> Operand:

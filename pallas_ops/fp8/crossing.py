@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops.formulas import note_of, noted
-from pallas_ops.fp8.casting import ScaledRows, as_matrix
-from pallas_ops.precision import E5M2
+from pallas_ops.fp8.casting import ScaledRows
+from pallas_ops.precision import E5M2, as_matrix
 
 
 def jit_in_fp8(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops.formulas import MOST_INTERLEAVED, Normed, noted
-from pallas_ops.fp8.casting import ScaledRows, as_matrix
+from pallas_ops.fp8.casting import ScaledRows
 from pallas_ops.norm import implementation_for, pallas, reference
+from pallas_ops.precision import as_matrix
 
 
 def rms_norm_for_fp8(

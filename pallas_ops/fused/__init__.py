@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from pallas_ops.dispatch import choose, dtype_obstacle
 from pallas_ops.fused.pallas import Epilogue, multiply
 from pallas_ops.fused.worker import DEPTH, Term
-from pallas_ops.precision import dense_matmul
+from pallas_ops.precision import as_matrix, dense_matmul
 from pallas_ops.quantized import expand, is_packed
 
 LEAST_ROWS = 1024
@@ -66,13 +66,13 @@ def takes(x: jax.Array, matrix: Adapted, implementation: str) -> bool:
 
 def matmuls(x: jax.Array, matrices: Sequence[Adapted]) -> list[jax.Array]:
     """x [..., inputs] times the transpose of each matrix."""
-    products = _matmuls(x.reshape(-1, x.shape[-1]), list(matrices))
+    products = _matmuls(as_matrix(x), list(matrices))
     return [product.reshape(*x.shape[:-1], -1) for product in products]
 
 
 def gated_mlp(gating: Gating, x: jax.Array, gate: Adapted, up: Adapted, down: Adapted) -> jax.Array:
     """`down(gating(gate(x), up(x)))`, for an elementwise `gating`."""
-    y = _mlp(_epilogues(gating), x.reshape(-1, x.shape[-1]), [gate, up], down)
+    y = _mlp(_epilogues(gating), as_matrix(x), [gate, up], down)
     return y.reshape(*x.shape[:-1], -1)
 
 

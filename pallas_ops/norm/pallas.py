@@ -235,5 +235,5 @@ def _pullback(
     return dx, None if cotangents[1] is None else dx, d_gain
 
 
-_norm = jax.custom_vjp(lambda *arguments: forward(*arguments), nondiff_argnums=(0,))
+_norm = jax.custom_vjp(forward, nondiff_argnums=(0,))
 _norm.defvjp(_forward_saving, _pullback)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_ops.dispatch import choose, device_obstacle, dtype_obstacle, triton_obstacle
 from pallas_ops.formulas import Interleaved, formula_of
-from pallas_ops.precision import dense_matmul, floats
+from pallas_ops.precision import as_matrix, dense_matmul, floats
 from pallas_ops.quantized import expansion, matmul, portable_matmul
 from pallas_ops.quantized.matvec import matvec, takes_formula
 from pallas_ops.quantized.products import Vector
@@ -68,7 +68,7 @@ def quantized_matmuls(
     chosen = _implementation(x, implementation)
     x = floats(x)
     setup = Setup(chosen, x.dtype, jnp.dtype(dtype or x.dtype))
-    operands = x.reshape(-1, x.shape[-1]), tuple(weights), formula_of(x)
+    operands = as_matrix(x), tuple(weights), formula_of(x)
     products = _ridden(setup, *operands, tuple(riders)) if riders else _matmuls(setup, *operands)
     return [product.reshape(*x.shape[:-1], product.shape[1]) for product in products]
 
