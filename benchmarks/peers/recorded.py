@@ -48,7 +48,7 @@ RECORDED: dict[str, dict[str, float]] = {
     "torch.compile": _training("124m", 514_700, 28.4) | _training("1b", 65_100, 40.5),
     "plain JAX": _training("124m", 466_500, 38.2) | _training("1b", 64_100, 46.5),
     "transformers": _training("experts", 150_600, 28.9),
-    "torchao": _training("1b-fp8", 71_900, 32.7),
+    "torchao": _training("1b-fp8", 72_200, 32.7),
     "TRL": {"grpo/8b/step": 59.6, "grpo/8b/memory": 21.7},
     "Unsloth": _training("qlora", 10_660, 8.0)
     | _training("qlora-auto", 10_660, 8.0)
