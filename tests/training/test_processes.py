@@ -60,7 +60,15 @@ def newest(out):
     )
 
 
-def test_a_run_whose_terminal_hangs_up_saves(launch, logged, tmp_path):
+@pytest.fixture
+def without_nohup():
+    """Under `nohup` a child inherits an ignored SIGHUP, and rightly goes on."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_run_whose_terminal_hangs_up_saves(launch, logged, tmp_path, without_nohup):
     window, terminal = pty.openpty()
     os.set_blocking(window, False)
 
